@@ -1,0 +1,1 @@
+"""The communicator, its tiers and knobs, and the torch.distributed backend."""

@@ -1,0 +1,1 @@
+"""Device and native code with its launchers, and the compile cache."""

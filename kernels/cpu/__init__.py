@@ -1,0 +1,1 @@
+"""Collectives over host shared memory, for CPU tensors."""

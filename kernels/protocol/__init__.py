@@ -1,0 +1,1 @@
+"""The flag protocols that the collective kernels are written on."""

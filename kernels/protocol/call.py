@@ -1,0 +1,94 @@
+"""The Python side of call.h."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import struct
+from typing import NamedTuple
+
+import torch
+
+MAX_RANKS = 8
+
+
+class Collective(enum.IntEnum):
+    ALL_REDUCE = 0
+    BARRIER = 1
+    REDUCE_SCATTER = 2
+    ALL_GATHER = 3
+    BROADCAST = 4
+    ALL_TO_ALL = 5
+    ALL_TO_ALL_UNEVEN = 6
+
+
+class Op(enum.IntEnum):
+    SUM = 0
+    AVG = 1
+    PRODUCT = 2
+    MIN = 3
+    MAX = 4
+    BAND = 5
+    BOR = 6
+    BXOR = 7
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    TIMEOUT = 1
+    PEER_GONE = 2
+    OVERLAP = 3
+    SPLITS = 4
+
+
+REDUCIBLE = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.bool),
+)
+# A dtype's code is its place here. Ranks check at start-up that they run the same torch.
+DTYPES = REDUCIBLE + tuple(
+    sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)} - {*REDUCIBLE}, key=str)
+)
+
+_CALL = struct.Struct("=BBBBIQ")
+
+
+class Call(NamedTuple):
+    """Everything that the ranks of one call must agree on."""
+
+    collective: Collective
+    dtype: torch.dtype = torch.uint8
+    elements: int = 0
+    op: Op = Op.SUM
+    root: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+    def pack(self) -> bytes:
+        dtype = DTYPES.index(self.dtype)
+        return _CALL.pack(
+            self.collective, dtype, self.op, self.root, self.dtype.itemsize, self.elements
+        )
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Call:
+        collective, dtype, op, root, _, count = _CALL.unpack(data)
+        return cls(Collective(collective), DTYPES[dtype], count, Op(op), root)
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        ("number", ctypes.c_uint64),
+        ("call", ctypes.c_uint8 * _CALL.size),
+        ("missing", ctypes.c_uint64),
+        ("fault", ctypes.c_uint64),
+    )
+
+
+class BoardAddresses(NamedTuple):
+    failed: int
+    gone: int
+    report: int

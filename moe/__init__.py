@@ -1,0 +1,1 @@
+"""Reserved for the mixture-of-experts layer; it exports nothing."""

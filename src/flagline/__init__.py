@@ -1,0 +1,1 @@
+"""Low-latency collectives for PyTorch. Importing this registers the "flagline" backend."""
