@@ -1,0 +1,1 @@
+"""Runs a test on several real processes, and checks what they compute."""

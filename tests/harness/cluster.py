@@ -1,0 +1,48 @@
+"""Owns the long-lived pool and, when ranks share a GPU, the MPS daemon under it."""
+
+import contextlib
+import signal
+
+import torch
+
+from flagline.kernels.protocol.call import MAX_RANKS
+from flagline.launch.mps import handling_signals, private_mps
+from harness.pool import Pool
+
+
+def _start(world):
+    """Entering the world makes the rank's CUDA context."""
+
+
+class Cluster:
+    def __init__(self):
+        self._pools = {}
+        self._daemon = contextlib.ExitStack()
+        self._mps = None
+
+    def environ(self, device):
+        """The variables that let ranks on `device` run side by side."""
+        if device == "cpu" or torch.cuda.device_count() >= MAX_RANKS:
+            return {}
+        if self._mps is None:
+            self._mps = dict(self._daemon.enter_context(private_mps()))
+            # pytest takes SystemExit for one failed test, and stops only on KeyboardInterrupt.
+            self._daemon.enter_context(handling_signals(signal.default_int_handler, signal.SIGTERM))
+        return self._mps
+
+    def pool(self, device):
+        if device in self._pools and self._pools[device].broken:
+            self.release(device)
+        if device not in self._pools:
+            self._pools[device] = Pool(device, self.environ(device))
+            # Contexts are slow to make, so make them all at once.
+            self._pools[device].run(_start, MAX_RANKS, backend=None)
+        return self._pools[device]
+
+    def release(self, device):
+        """The daemon goes with the CUDA pool: a client that died can leave it unusable."""
+        if device in self._pools:
+            self._pools.pop(device).close()
+        if device == "cuda":
+            self._mps = None
+            self._daemon.close()

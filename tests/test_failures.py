@@ -1,0 +1,237 @@
+"""A dead, absent, late or mismatched rank gives an error that names it, and never a hang."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness.cases import check, edges, forms
+from torch.distributed import ReduceOp
+
+import flagline
+
+TIMEOUT = 1.5
+SLACK = 2.5  # seconds, for a busy machine to notice
+
+
+def warm_communicator(world, timeout=TIMEOUT, **knobs):
+    comm = world.communicator(timeout=timeout, **knobs)
+    world.meet()
+    check(world, comm, 8)
+    world.meet()
+    return comm
+
+
+def expect_failure(world, comm, culprit, count=8, dtype=torch.float32, op="SUM", within=TIMEOUT):
+    """The call fails in time, says why and leaves no plausible result. Later calls fail too."""
+    x = torch.ones(count, dtype=dtype, device=world.device)
+    start = time.monotonic()
+    with pytest.raises(flagline.CollectiveError) as caught:
+        comm.all_reduce(x, getattr(ReduceOp, op))
+        comm.synchronize()
+    seconds, message = time.monotonic() - start, str(caught.value)
+    assert seconds < within + SLACK
+    assert f"rank {culprit}" in message
+    assert f"all_reduce({count} x {str(dtype).removeprefix('torch.')}, {op.lower()})" in message
+    if dtype.is_floating_point:
+        numbers = int((~x.isnan()).sum())
+        assert numbers == 0
+    expect_still_failed(world, comm)
+
+
+def expect_still_failed(world, comm):
+    x = torch.ones(8, device=world.device)
+    for later_call in (lambda: comm.all_reduce(x), comm.barrier, comm.synchronize):
+        with pytest.raises(flagline.CollectiveError):
+            later_call()
+
+
+def test_the_error_is_a_torch_backend_error():
+    assert issubclass(flagline.CollectiveError, dist.DistBackendError)
+
+
+def absent(world):
+    comm = warm_communicator(world)
+    if world.rank != 1:
+        expect_failure(world, comm, culprit=1)
+    world.meet()
+    # Rank 1 is late now, and must not take the data that its peers left for it as a success.
+    expect_still_failed(world, comm)
+    comm.close()
+    check(world, world.communicator(), 1001)
+
+
+def test_an_absent_rank_fails_every_rank_and_a_new_communicator_works(ranks):
+    ranks(absent, 3)
+
+
+def absent_in_each_form(world):
+    comms = [warm_communicator(world, **knobs) for knobs in forms(world.device.type)]
+    for comm in comms:
+        if world.rank == 0:
+            # Long enough for several rounds and every block; ragged, so the tail is filled too.
+            expect_failure(world, comm, culprit=1, count=5_000_003, dtype=torch.bfloat16)
+
+
+def test_every_form_gives_up(ranks):
+    ranks(absent_in_each_form, 2)
+
+
+def stalled_on_the_device(world):
+    comm = warm_communicator(world)
+    if world.rank == 0:
+        expect_failure(world, comm, culprit=1)
+        return
+    x = torch.ones(8, device=world.device)
+    world.delay(TIMEOUT * 1.5)
+    comm.all_reduce(x)
+    with pytest.raises(flagline.CollectiveError, match="rank 1"):
+        comm.synchronize()
+    expect_still_failed(world, comm)
+
+
+@pytest.mark.cuda
+def test_a_call_enqueued_in_time_but_run_too_late_fails(ranks):
+    ranks(stalled_on_the_device, 2)
+
+
+def queued_calls(world):
+    comm = warm_communicator(world)
+    if world.rank == 1:
+        return
+    tensors = [torch.ones(1001, device=world.device) for _ in range(10)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for x in tensors:
+            comm.all_reduce(x)
+    start = time.monotonic()
+    graph.replay()
+    with pytest.raises(flagline.CollectiveError, match="rank 1"):
+        comm.synchronize()
+    assert time.monotonic() - start < TIMEOUT + SLACK
+    assert [bool(x.isnan().all()) for x in tensors] == [True] * 10
+
+
+@pytest.mark.cuda
+def test_calls_queued_behind_a_failure_do_not_each_wait(ranks):
+    ranks(queued_calls, 2)
+
+
+def slow(world):
+    comm = warm_communicator(world, timeout=world.timeout)
+    world.delay(0.6 * world.rank)
+    check(world, comm, 1001)
+
+
+def test_a_slow_rank_within_the_timeout_is_no_failure(ranks):
+    ranks(slow, 2)
+
+
+def mismatched(world, what):
+    comm = warm_communicator(world)
+    edge = max(edges(world, comm), default=4096) // 4
+    usual, odd = {
+        "size": ({"count": 8}, {"count": 6}),
+        "empty": ({"count": 8}, {"count": 0}),
+        "dtype": ({"dtype": torch.float32}, {"dtype": torch.int32}),
+        "op": ({"op": "SUM"}, {"op": "MAX"}),
+        "threshold": ({"count": edge}, {"count": edge + 1}),
+    }[what]
+    expect_failure(world, comm, culprit=1 - world.rank, **(odd if world.rank else usual))
+
+
+@pytest.mark.parametrize("what", ["size", "empty", "dtype", "op", "threshold"])
+def test_mismatched_calls_fail_on_every_rank(ranks, what):
+    ranks(mismatched, 2, what)
+
+
+def absent_from_the_backend(world):
+    world.init_process_group("flagline", timeout=TIMEOUT)
+    world.meet()
+    x = torch.ones(8, device=world.device)
+    dist.all_reduce(x)
+    assert x.tolist() == [2] * 8
+    if world.rank == 1:
+        return
+    start = time.monotonic()
+    with pytest.raises(flagline.CollectiveError, match=r"rank 1"):
+        dist.all_reduce(x)
+        assert x.isnan().all()  # reached on CUDA only, where a call does not wait
+        dist.all_reduce(x)
+    assert time.monotonic() - start < TIMEOUT + SLACK
+    with pytest.raises(flagline.CollectiveError):
+        dist.barrier()
+
+
+def test_the_backend_keeps_to_the_groups_timeout(ranks):
+    ranks(absent_from_the_backend, 2, backend=None)
+
+
+def absent_from(world, stage):
+    comm = world.communicator(timeout=TIMEOUT) if stage != "start-up" else None
+    if stage == "barrier":
+        comm.barrier()
+    if world.rank == 1:
+        return
+    start = time.monotonic()
+    with pytest.raises(flagline.CollectiveError, match="rank 1"):
+        comm = comm or world.communicator(timeout=TIMEOUT)
+        comm.barrier() if stage == "barrier" else comm.all_reduce(torch.ones(8))
+    assert time.monotonic() - start < TIMEOUT + SLACK
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("stage", ["start-up", "first call", "barrier"])
+def test_a_rank_absent_from(ranks, stage):
+    ranks(absent_from, 3, stage)
+
+
+def closed_early(world):
+    comm = warm_communicator(world, timeout=world.timeout)
+    if world.rank == 1:
+        time.sleep(0.3)
+        comm.close()
+    else:
+        expect_failure(world, comm, culprit=1)
+
+
+def test_a_rank_that_closes_is_noticed_before_the_timeout(ranks):
+    ranks(closed_early, 2)
+
+
+def signalled(world, number):
+    # A death is noticed at once, however long the timeout.
+    comm = warm_communicator(world, timeout=world.timeout if number == signal.SIGKILL else 3)
+    if world.rank == 1:
+        time.sleep(0.5)
+        os.kill(os.getpid(), number)
+    expect_failure(world, comm, culprit=1, within=0.5 if number == signal.SIGKILL else 3)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_survivors_name_a_lost_rank(doomed_ranks, number):
+    doomed_ranks(signalled, 3, number, lost={1})
+
+
+def killed_in_mid_call(world):
+    comm = warm_communicator(world, timeout=world.timeout)
+    x = torch.zeros(10_000_000, device=world.device)
+    comm.all_reduce(x)
+    comm.synchronize()
+    if world.rank == 2:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    deadline = time.monotonic() + world.timeout
+    with pytest.raises(flagline.CollectiveError, match="rank 2"):
+        while time.monotonic() < deadline:
+            comm.all_reduce(x)
+            comm.synchronize()
+    expect_still_failed(world, comm)
+    # An access to the dead rank's memory must not have cost the survivors their CUDA context.
+    assert torch.ones(4, device=world.device).sum().item() == 4
+
+
+def test_survivors_outlive_a_rank_killed_in_mid_call(doomed_ranks):
+    doomed_ranks(killed_in_mid_call, 3, lost={2})

@@ -1,0 +1,96 @@
+"""Every form under compute-sanitizer's memcheck. Each rank runs this file as its program."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from harness.cases import MIB, forms
+from harness.reference import difference, make_inputs, reduce
+from harness.world import World
+
+RANKS = 2
+LIMIT = 240  # seconds
+# (count, dtype, offset, in place). Each tensor ends where its allocation ends.
+CALLS = [
+    (1, torch.uint8, 0, True),
+    (121, torch.uint8, 3, False),
+    (1001, torch.bfloat16, 1, True),
+    (1024, torch.float32, 0, True),
+    (70_001, torch.bfloat16, 0, False),
+    (MIB + 3, torch.float32, 1, False),
+]
+
+
+def run_rank(rank, store_path):
+    world = World(rank, RANKS, "cuda", store_path)
+    world.init_process_group("gloo", timeout=LIMIT)
+    for knobs in forms("cuda"):
+        # Few blocks, so that a modest size takes several rounds.
+        with world.communicator(MAX_SMS=4, **knobs) as comm:
+            for count, dtype, offset, in_place in CALLS:
+                # The host does the rest, since memcheck is slow to instrument torch's kernels.
+                inputs = make_inputs(world.seed(), RANKS, offset + count, dtype, "cpu")
+                x = inputs[rank].to(world.device)[offset:]
+                got = comm.all_reduce(x, out=None if in_place else torch.empty_like(x))
+                comm.synchronize()
+                problem = difference(got.cpu(), reduce(inputs)[offset:])
+                assert not problem, f"{knobs}, {count} x {dtype}, offset {offset}: {problem}"
+    world.meet()
+    world.leave()
+    print("all results are right")
+
+
+@pytest.mark.sanitizer
+@pytest.mark.cuda
+def test_memcheck_is_clean(tmp_path):
+    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    assert sanitizer, "compute-sanitizer is neither on PATH nor under CUDA_HOME"
+    # Without its cache torch allocates each tensor by itself, so memcheck knows where it ends.
+    environ = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "1"]
+    # Libraries probe the driver with calls that are meant to fail.
+    command += ["--report-api-errors", "no", sys.executable, __file__]
+    logs = [tmp_path / f"rank{rank}.log" for rank in range(RANKS)]
+    processes = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as output:
+                process = subprocess.Popen(
+                    [*command, str(rank), tmp_path / "store"],
+                    env=environ,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            processes.append(process)
+        deadline = time.monotonic() + LIMIT
+        while None in (codes := [process.poll() for process in processes]):
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + 5)
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait(30)
+
+    texts = [log.read_text() for log in logs]
+    report = "\n".join(f"--- rank {rank}\n{text[:5000]}" for rank, text in enumerate(texts))
+    assert codes == [0] * RANKS, report
+    for text in texts:
+        assert "all results are right" in text, report
+        assert "ERROR SUMMARY: 0 errors" in text, report
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), sys.argv[2])
