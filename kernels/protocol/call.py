@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import hashlib
 import struct
 from typing import NamedTuple
 
 import torch
 
 MAX_RANKS = 8
+FIRST_EPOCH = 1  # any value works; tests start near the limits of 32-bit counters
 
 
 class Collective(enum.IntEnum):
@@ -66,6 +68,16 @@ class Call(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.elements * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        if self.collective is Collective.BARRIER:
+            return "barrier()"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.collective.name.lower()}({self.elements} x {dtype}, {self.op.name.lower()})"
+
+    def salt(self) -> int:
+        """Added to every flag, so that ranks in different calls never take each other's data."""
+        return int.from_bytes(hashlib.blake2b(self.pack(), digest_size=8).digest(), "little")
 
     def pack(self) -> bytes:
         dtype = DTYPES.index(self.dtype)

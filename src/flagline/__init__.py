@@ -1,1 +1,9 @@
 """Low-latency collectives for PyTorch. Importing this registers the "flagline" backend."""
+
+from flagline.collectives import backend as _backend
+from flagline.collectives.communicator import Communicator
+from flagline.ipc.errors import CollectiveError
+
+__all__ = ["CollectiveError", "Communicator"]
+
+_backend.register()

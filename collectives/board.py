@@ -1,0 +1,137 @@
+"""The status board: one page that the ranks of a host, and their kernels, all map."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import enum
+import mmap
+import secrets
+from typing import Any, NamedTuple
+
+from flagline.ipc.exchange import Exchange
+from flagline.ipc.segment import Segment
+from flagline.kernels.protocol.call import MAX_RANKS, BoardAddresses, Call, Fault, Report
+
+_NOTE_BYTES = 400
+
+
+class Lane(enum.IntEnum):
+    """CPU and CUDA calls are numbered apart, as they run apart."""
+
+    CPU = 0
+    CUDA = 1
+
+
+class Stall(NamedTuple):
+    """A whole copy of one rank's report. Ranks are those of the group."""
+
+    lane: Lane
+    rank: int
+    number: int
+    call: Call
+    missing: list[int]
+    fault: Fault
+
+
+class _Page(ctypes.Structure):
+    _fields_ = (
+        ("failed", ctypes.c_uint64),
+        ("gone", ctypes.c_uint8 * MAX_RANKS),
+        ("secret", ctypes.c_uint8 * 64),
+        ("apart", ctypes.c_uint8 * 48),  # every call reads `failed`; keep reports off its line
+        ("reports", Report * MAX_RANKS * len(Lane)),
+        ("notes", ctypes.c_char * _NOTE_BYTES * MAX_RANKS),
+    )
+
+
+class Board:
+    """Says whether the group has failed, who has left, and which call each rank is stuck in."""
+
+    nbytes = mmap.PAGESIZE
+
+    def __init__(self, exchange: Exchange):
+        self.members = exchange.members
+        self._index = exchange.index
+        self.closed = False  # set before the last call leaves and the memory goes
+
+        def create() -> dict[str, Any] | None:
+            if self._index != 0:
+                return None
+            attach(Segment.create(self.nbytes))
+            self.page.secret[:] = secrets.token_bytes(len(self.page.secret))
+            return self._segment.handle()
+
+        def attach(segment: Segment) -> None:
+            stack.callback(segment.close)
+            segment.hold(self._index)
+            self._segment = segment
+            self.page = _Page.from_address(segment.address)
+
+        with contextlib.ExitStack() as stack:
+            handle = exchange.gather("making the status board", create)[0]
+            exchange.gather(
+                "mapping the status board",
+                lambda: attach(Segment.open(handle)) if self._index != 0 else None,
+            )
+            stack.pop_all()
+
+    @property
+    def address(self) -> int:
+        return self._segment.address
+
+    @property
+    def secret(self) -> bytes:
+        """Random bytes that only this user's processes can read."""
+        return bytes(self.page.secret)
+
+    def addresses(self, lane: Lane, base: int) -> BoardAddresses:
+        """Where this rank's fields lie in a mapping of the board that starts at `base`."""
+        report = ctypes.addressof(self.page.reports[lane][self._index]) - self.address
+        return BoardAddresses(base + _Page.failed.offset, base + _Page.gone.offset, base + report)
+
+    def gone(self) -> list[int]:
+        """The ranks that have exited or closed the group, which it also marks for the kernels."""
+        for index in range(len(self.members)):
+            if index != self._index and not self._segment.is_held(index):
+                self.page.gone[index] = 1
+        return [rank for rank, mark in zip(self.members, self.page.gone, strict=False) if mark]
+
+    def waiting(self) -> bool:
+        """Whether a call of this rank is stuck now."""
+        return any(self.page.reports[lane][self._index].missing for lane in Lane)
+
+    def stalls(self) -> list[Stall]:
+        found = []
+        for lane in Lane:
+            for rank, report in zip(self.members, self.page.reports[lane], strict=False):
+                number, call = report.number, bytes(report.call)
+                missing = [r for bit, r in enumerate(self.members) if report.missing >> bit & 1]
+                fault = Fault(report.fault)
+                if number and number == report.number:
+                    found.append(Stall(lane, rank, number, Call.unpack(call), missing, fault))
+        return found
+
+    def fail(self) -> None:
+        """Make every wait of every rank give up."""
+        self.page.failed = 1
+
+    def abort(self, reason: str) -> None:
+        """Fail the group for a reason that no report can give."""
+        if not self.page.failed:
+            self.page.notes[self._index].value = reason.encode()[: _NOTE_BYTES - 1]
+            self.fail()
+
+    def notes(self) -> list[str]:
+        """The reasons given to `abort`, each once."""
+        texts = (note.value.decode(errors="replace") for note in self.page.notes)
+        return list(dict.fromkeys(filter(None, texts)))
+
+    def leave(self) -> None:
+        """Count as gone from now on."""
+        self._segment.release(self._index)
+
+    def close(self) -> None:
+        # A late reader gets a copy that says "failed", not a fault.
+        self.page = _Page(failed=1)
+        self._segment.close()

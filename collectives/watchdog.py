@@ -1,0 +1,95 @@
+"""Finds dead and mismatched ranks while a call waits, and says why a group failed."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+
+from flagline.collectives.board import Board, Stall
+from flagline.ipc.errors import name_ranks
+from flagline.kernels.protocol.call import Fault
+
+log = logging.getLogger("flagline")
+
+_PERIOD_SECONDS = 0.05
+
+
+def find_mismatch(stalls: list[Stall]) -> str | None:
+    for first, second in itertools.combinations(stalls, 2):
+        if (first.lane, first.number) == (second.lane, second.number) and first.call != second.call:
+            calls = "; ".join(
+                f"rank {stall.rank} called {stall.call}"
+                for stall in stalls
+                if (stall.lane, stall.number) == (first.lane, first.number)
+            )
+            return f"the ranks disagree on {first.lane.name} call {first.number}: {calls}"
+    return None
+
+
+def _describe(stall: Stall, gone: list[int], timeout: float) -> str:
+    where = f"{stall.call}, {stall.lane.name} call {stall.number}"
+    if stall.fault is Fault.TIMEOUT:
+        waited_for = name_ranks(stall.missing)
+        return (
+            f"rank {stall.rank} timed out after {timeout:g} s waiting for {waited_for} in {where}"
+        )
+    if stall.fault is Fault.PEER_GONE:
+        left = name_ranks([rank for rank in stall.missing if rank in gone])
+        return f"{left} exited or closed the group while rank {stall.rank} waited in {where}"
+    if stall.fault is Fault.OVERLAP:
+        return (
+            f"rank {stall.rank} began {where} while another call of the group was running; "
+            "order graph replays and threads that share a group"
+        )
+    return f"rank {stall.rank} was waiting for {name_ranks(stall.missing)} in {where}"
+
+
+def explain(board: Board, timeout: float) -> str:
+    """Why the board says "failed". Every rank reads the same reports, so all give one cause."""
+    stalls = board.stalls()
+    if mismatch := find_mismatch(stalls):
+        return mismatch
+    gone = board.gone()
+    gave_up = [stall for stall in stalls if stall.fault is not Fault.NONE]
+    # A rank that another waited for may itself be stuck, in a call on the other device.
+    awaited = {rank for stall in gave_up for rank in stall.missing} or board.members
+    stuck = [s for s in stalls if s.missing and s not in gave_up and s.rank in awaited]
+    causes = board.notes() + [_describe(stall, gone, timeout) for stall in gave_up + stuck]
+    return "; ".join(causes) or "a rank was interrupted in a call"
+
+
+class Watchdog:
+    """A thread that looks at the board while this rank waits. Deadlines do not depend on it."""
+
+    def __init__(self, board: Board, timeout: float):
+        self._board = board
+        self._timeout = timeout
+        self._cause: str | None = None
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="flagline-watchdog", daemon=True)
+        self._thread.start()
+
+    def cause(self) -> str:
+        """Why the group failed; worked out and logged once."""
+        with self._lock:
+            if self._cause is None:
+                self._cause = explain(self._board, self._timeout)
+                log.error("%s", self._cause)
+            return self._cause
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._stop.wait(_PERIOD_SECONDS):
+            if self._board.page.failed:
+                self.cause()
+                return
+            if self._board.waiting():
+                self._board.gone()
+                if find_mismatch(self._board.stalls()):
+                    self._board.fail()

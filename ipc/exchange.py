@@ -1,0 +1,117 @@
+"""Start-up rounds over a process group's store."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from flagline.ipc.errors import CollectiveError, name_ranks
+
+# How long a failing rank stays for the others to read why: it may be the store's server.
+_FAREWELL_SECONDS = 2.0
+
+
+class Exchange:
+    """Numbered rounds in which every member gives one JSON value and gets everyone's.
+
+    Values are never pickled: whoever can reach the store must not be able to run code here.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, members: Sequence[int], timeout: float):
+        self.store = store
+        self.rank = rank
+        self.members = list(members)
+        self.timeout = timeout
+        self.gone: Callable[[], list[int]] = list  # members known to have left
+        self._round = 0
+
+    @classmethod
+    def fresh(cls, store: dist.Store, rank: int, size: int, timeout: float) -> Exchange:
+        """An exchange whose keys are new, though a launcher's store outlives its groups."""
+        generation = store.add(f"flagline/made/{rank}", 1)
+        return cls(dist.PrefixStore(f"flagline/{generation}", store), rank, range(size), timeout)
+
+    def branch(self, name: str, members: Sequence[int] | None = None) -> Exchange:
+        """An exchange with rounds of its own, among these members or the same ones."""
+        store = dist.PrefixStore(name, self.store)
+        branch = Exchange(store, self.rank, members or self.members, self.timeout)
+        branch.gone = self.gone
+        return branch
+
+    @property
+    def index(self) -> int:
+        """This rank's place among the members."""
+        return self.members.index(self.rank)
+
+    def gather(self, doing: str, produce: Callable[[], Any]) -> list[Any]:
+        """Every member's `produce()`, in order. If it raises on one, this raises on all."""
+        self._round += 1
+        own_error: Exception | None = None
+        try:
+            entry = {"value": produce()}
+        except Exception as error:
+            own_error = error
+            entry = {"error": f"{type(error).__name__}: {error}"}
+        try:
+            entries = self._swap(doing, entry)
+        except CollectiveError:
+            if own_error is None:
+                raise
+            entries = {self.rank: entry}
+        failures = [f"rank {r}: {e['error']}" for r, e in entries.items() if "error" in e]
+        if not failures:
+            return [entries[rank]["value"] for rank in self.members]
+        self._farewell()
+        if isinstance(own_error, ValueError | TypeError):
+            raise own_error
+        raise CollectiveError(f"failed while {doing}: {'; '.join(failures)}") from own_error
+
+    def fail(self, reason: str) -> CollectiveError:
+        """The error for a fault that every member has just found in the last round's values."""
+        self._farewell()
+        return CollectiveError(reason)
+
+    def _swap(self, doing: str, entry: dict[str, Any]) -> dict[int, Any]:
+        name = str(self._round)
+        try:
+            self.store.set(f"{name}/{self.rank}", json.dumps(entry))
+            missing = self._await(name, self.timeout)
+            arrived = [rank for rank in self.members if rank not in missing]
+            entries = {rank: json.loads(self.store.get(f"{name}/{rank}")) for rank in arrived}
+        except RuntimeError as error:
+            raise CollectiveError(
+                f"lost the group's store while {doing}; rank 0 or the launcher, which serves it, "
+                f"may have exited: {error}"
+            ) from error
+        if missing and not any("error" in e for e in entries.values()):
+            if left := [rank for rank in self.gone() if rank in missing]:
+                raise CollectiveError(
+                    f"{name_ranks(left)} exited or closed the group before {doing}"
+                )
+            raise CollectiveError(
+                f"timed out after {self.timeout:g} s waiting for {name_ranks(missing)} while {doing}"
+            )
+        return entries
+
+    def _await(self, name: str, seconds: float) -> list[int]:
+        """The members whose key is still missing. It polls, as a blocking get ignores Ctrl-C."""
+        start = time.monotonic()
+        missing = self.members
+        while True:
+            gone = self.gone()  # read first: a member may set its key and then leave
+            missing = [rank for rank in missing if not self.store.check([f"{name}/{rank}"])]
+            waited = time.monotonic() - start
+            if not missing or waited > seconds or any(rank in missing for rank in gone):
+                return missing
+            time.sleep(min(0.05, 1e-4 + waited / 20))
+
+    def _farewell(self) -> None:
+        name = f"{self._round}/read"
+        with contextlib.suppress(RuntimeError):
+            self.store.set(f"{name}/{self.rank}", "")
+            self._await(name, _FAREWELL_SECONDS)
