@@ -197,7 +197,7 @@ def test_flush_to_zero_mode_is_ignored_and_kept():
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_lengths_around_a_line_and_past_the_scratch(ranks):
     group = Group(ranks, first_epoch=2**64 - 5)
-    for count in (1, 14, 15, 30, 31, 32, 33, 32 * ranks + 1, 1 << 16, _native.SCRATCH_BYTES // 3):
+    for count in (1, 14, 15, 30, 31, 32, 33, 32 * ranks + 1, 1 << 16, _native.SCRATCH_BYTES + 1):
         check_both_forms(group, random_inputs(torch.float32, count, ranks), Op.SUM)
 
 

@@ -6,9 +6,7 @@
 namespace flagline::cpu {
 namespace {
 
-// What a rank publishes in one step: small enough that both banks stay in its L2 cache.
-constexpr size_t kChunkBytes = 256 << 10;
-static_assert(kChunkBytes <= kPayloadBytes && kChunkBytes % kBlockBytes == 0);
+static_assert(kPayloadBytes % kBlockBytes == 0, "only the last chunk may end inside a block");
 
 size_t divide_up(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
 
@@ -32,8 +30,8 @@ Buffers piece(const Buffers& whole, size_t bytes, size_t index) {
 
 bool all_reduce_one_shot(Exchange& exchange, Kernel kernel, const Buffers& buffers) {
   if (buffers.bytes == 0) return barrier(exchange);
-  for (size_t i = 0; i < divide_up(buffers.bytes, kChunkBytes); ++i) {
-    const Buffers chunk = piece(buffers, kChunkBytes, i);
+  for (size_t i = 0; i < divide_up(buffers.bytes, kPayloadBytes); ++i) {
+    const Buffers chunk = piece(buffers, kPayloadBytes, i);
     std::memcpy(exchange.outbox(chunk.bytes), chunk.src, chunk.bytes);
     if (!exchange.step()) return false;
     reduce_inboxes(exchange, kernel, chunk.bytes, 0, chunk, nullptr);
@@ -49,7 +47,7 @@ bool all_reduce_two_shot(Exchange& exchange, Kernel kernel, const Buffers& buffe
   const size_t ranks = exchange.size();
   const size_t me = exchange.rank();
   const size_t blocks =
-      std::min(divide_up(buffers.bytes, ranks * kBlockBytes), kChunkBytes / kBlockBytes / ranks);
+      std::min(divide_up(buffers.bytes, ranks * kBlockBytes), kPayloadBytes / kBlockBytes / ranks);
   const size_t slot = blocks * kBlockBytes;
   const size_t published = ranks * slot;
   const size_t chunks = divide_up(buffers.bytes, published);

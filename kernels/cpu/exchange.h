@@ -27,7 +27,8 @@
 namespace flagline::cpu {
 
 constexpr size_t kLineBytes = 128;  // some CPUs fetch 64-byte lines in pairs
-constexpr size_t kPayloadBytes = 1 << 20;
+// Small enough that both banks stay in an L2 cache, and large enough to hide the cost of a step.
+constexpr size_t kPayloadBytes = 256 << 10;
 
 struct Bank {
   alignas(kLineBytes) u64 flag;
@@ -42,6 +43,9 @@ struct Segment {
   u32 sleepers;
   Bank banks[2];
 };
+
+// Whole pages, even where a page is 64 KiB.
+constexpr size_t kSegmentBytes = (sizeof(Segment) + 0xFFFF) & ~size_t{0xFFFF};
 
 // What lasts from call to call.
 struct Group {

@@ -252,7 +252,7 @@ PyMODINIT_FUNC PyInit__native() {
   if (!module) return nullptr;
   PyObject* channel = PyType_FromSpec(&channel_spec);
   if (!channel || PyModule_AddObjectRef(module, "Channel", channel) < 0 ||
-      PyModule_AddIntConstant(module, "SCRATCH_BYTES", sizeof(Segment)) < 0) {
+      PyModule_AddIntConstant(module, "SCRATCH_BYTES", kSegmentBytes) < 0) {
     Py_CLEAR(module);
   }
   Py_XDECREF(channel);
