@@ -76,7 +76,7 @@ def compile_with_log(source: Source, arch: str) -> tuple[bytes, str]:
 
 
 class _Unit(NamedTuple):
-    """All that NVRTC is given. Files are read once, so an edit cannot come between key and cubin."""
+    """All that NVRTC is given. Files are read once, so no edit comes between key and cubin."""
 
     path: str
     text: bytes
