@@ -98,10 +98,10 @@ class _Unit(NamedTuple):
 def _load_units(sources: Sequence[Source], arch: str) -> list[_Unit]:
     if not re.fullmatch(r"sm_\d+[af]?", arch):
         raise ValueError(f"arch must look like 'sm_90' or 'sm_90a', not {arch!r}")
-    flags = (f"--gpu-architecture={arch}", *_FLAGS)
+    flags = [f"--gpu-architecture={arch}", *_FLAGS]
     if _nvrtc().nvrtcVersion()[1:] >= (12, 9):
         # NVRTC's own cache would start the driver, and a hit in it has no ptxas report.
-        flags += ("--no-cache",)
+        flags.append("--no-cache")
     names = (path.relative_to(_ROOT) for glob in ("*.h", "*.cuh") for path in _ROOT.rglob(glob))
     headers = {
         name.as_posix(): (_ROOT / name).read_bytes()
