@@ -1,0 +1,80 @@
+"""Model-checks the flag protocols with Spin. models/channel.pml says what is claimed."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+MODELS = Path(__file__).parent / "models"
+ONLY = {"ll128": {"WARPSYNC": 0}, "warpsync": {"LL128": 0}}
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Builds a verifier with the given macros, and returns a function that runs it."""
+    if missing := [tool for tool in ("spin", "gcc") if not shutil.which(tool)]:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"needs {' and '.join(missing)} (apt-get install {' '.join(missing)})")
+    shutil.copytree(MODELS, tmp_path, dirs_exist_ok=True)
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def build(optimize="-O0", **macros):
+        run("spin", *(f"-D{name}={value}" for name, value in macros.items()), "-a", "channel.pml")
+        # Partial order reduction is unsound with `provided` clauses.
+        options = ("-DSAFETY", "-DNOREDUCE", "-DMEMLIM=1024")
+        run("gcc", optimize, "-w", *options, "-o", "pan", "pan.c")
+        return lambda *flags: run("./pan", "-n", "-w22", *flags)
+
+    return build
+
+
+def verdict(report):
+    """The first violation, else "truncated" or "holds". A cut-short search also says errors: 0."""
+    if violation := re.search(r"^pan:\d+: (.*) \(at depth", report, re.MULTILINE):
+        return violation[1]
+    if re.search("not completed|too small|MEMLIM|out of memory", report):
+        return "truncated"
+    assert "Full statespace search" in report and "errors: 0\n" in report, report
+    return "holds"
+
+
+@pytest.mark.parametrize(
+    "macros",
+    [
+        pytest.param({"RANKS": 2, "STEPS": 5}, id="2-ranks-mixed-protocols-and-sizes"),
+        pytest.param({"RANKS": 3, "STEPS": 4, "LINES": 1}, id="3-ranks-mixed-protocols"),
+        pytest.param({"RANKS": 3, "STEPS": 3, **ONLY["ll128"]}, id="3-ranks-ll128-mixed-sizes"),
+    ],
+)
+def test_no_overwrite_misread_or_deadlock(build, macros):
+    report = build("-O1", **macros)()
+    assert verdict(report) == "holds", report
+    assert re.search(r"assertion violations\s+\+", report), report
+    assert re.search(r"invalid end states\s+\+", report), report
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("protocol", ONLY)
+def test_one_bank_overwrites_an_unread_slot_and_can_deadlock(build, protocol, size):
+    search = build(RANKS=size, BANKS=1, **ONLY[protocol])
+    assert re.match(r"assertion violated.*\.unread", verdict(search()))
+    assert verdict(search("-A")) == "invalid end state"  # -A searches on past failed asserts
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_warpsync_without_its_fence_misreads(build, size):
+    search = build(RANKS=size, STEPS=1, FENCE=0, **ONLY["warpsync"])
+    assert re.match(r"assertion violated.*\.payload==e", verdict(search()))
+
+
+def test_a_search_cut_short_does_not_pass(build):
+    search = build(RANKS=2, STEPS=2)
+    assert verdict(search()) == "holds"
+    assert verdict(search("-m50")) == "truncated"
