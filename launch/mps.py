@@ -41,7 +41,7 @@ def private_mps() -> Iterator[dict[str, str]]:
         )
     root = tempfile.gettempdir()
     with (
-        handling_signals(_exit_on_signal, signal.SIGTERM, signal.SIGHUP),
+        handling_signals(exit_on_signal, signal.SIGTERM, signal.SIGHUP),
         tempfile.TemporaryDirectory(
             prefix="flagline-mps-",
             dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp",
@@ -87,7 +87,8 @@ def handling_signals(
             signal.signal(number, old)
 
 
-def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+def exit_on_signal(number: int, frame: FrameType | None) -> None:
+    """A handler that unwinds, so that `finally` blocks run."""
     raise SystemExit(128 + number)
 
 

@@ -1,0 +1,1 @@
+"""`flagline bench`: checks and times collectives, beside their peers."""

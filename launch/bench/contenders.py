@@ -1,0 +1,232 @@
+"""Flagline and its peers behind one interface."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import flagline
+from flagline.launch.bench.cases import OPS, Case
+from flagline.launch.bench.job import Job
+
+Call = Callable[[], object]
+
+_NCCL_SHARES_GPUS = (2, 30, 7)
+_SYMMETRIC_BLOCKS = 24  # the most that torch's all-reduce kernels launch
+
+
+class Unavailable(Exception):
+    """A peer cannot run in this set-up."""
+
+
+class Contender:
+    name: str
+    about: str
+    exact = False
+    """Whether it promises the bits of the rank-order reference."""
+    in_place_only = False
+
+    def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        """A call that is ready to repeat; `out` is `source` for an in-place one."""
+        raise NotImplementedError
+
+    def refusal(self, case: Case) -> str | None:
+        """Why it cannot run this case; the same on all ranks."""
+        return None
+
+    def describe(self, tensor: torch.Tensor) -> tuple[str, int] | None:
+        """The algorithm and its block count, if the contender can tell."""
+        return None
+
+    def finish(self) -> None:
+        """Raise if a queued call failed."""
+
+    def close(self) -> None:
+        """Free what it holds. Collective; its graphs must be gone by now."""
+
+
+class Flagline(Contender):
+    exact = True
+
+    def __init__(self, job: Job, name: str = "flagline") -> None:
+        self.name = name
+        self.about = "flagline.Communicator"
+        self._comm = flagline.Communicator(timeout=job.timeout)
+
+    def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(self._comm.all_reduce, source, OPS[case.op], None if out is source else out)
+
+    def describe(self, tensor: torch.Tensor) -> tuple[str, int]:
+        return self._comm._describe(tensor)
+
+    def finish(self) -> None:
+        self._comm.synchronize()
+
+    def close(self) -> None:
+        self._comm.close()
+
+
+class Backend(Contender):
+    """`dist.all_reduce` on a group of its own."""
+
+    in_place_only = True
+
+    def __init__(self, job: Job, backend: str) -> None:
+        self.name = backend
+        self.about = "dist.all_reduce, which is in place only: that time stands for both halves"
+        self.exact = backend == "flagline"
+        self._group = dist.new_group(backend=backend, timeout=job.timeout)
+
+    def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(dist.all_reduce, source, OPS[case.op], self._group)
+
+    def refusal(self, case: Case) -> str | None:
+        if self.name != "flagline" and case.type in ("uint32", "uint64"):
+            return "torch does not pass it uint32 or uint64"
+        if self.name == "gloo" and case.op == "avg":
+            return "it has no avg of its own"
+        return None
+
+    def close(self) -> None:
+        dist.destroy_process_group(self._group)
+
+
+class Nccl(Backend):
+    def __init__(self, job: Job) -> None:
+        if not dist.is_nccl_available():
+            raise Unavailable("this build of torch has no NCCL")
+        version = min(job.gather(_loaded_nccl_version()))
+        title = f"NCCL {'.'.join(map(str, version))}"
+        if job.sharing > 1:
+            if version < _NCCL_SHARES_GPUS:
+                raise Unavailable(
+                    f"{title} refuses ranks that share a GPU; give --nccl-library the "
+                    "libnccl.so.2 of nvidia-nccl-cu13 2.30.7 or newer"
+                )
+            settings = _nccl_sharing_settings(job)
+            title += "".join(f" {k}={os.environ.setdefault(k, v)}" for k, v in settings.items())
+        super().__init__(job, "nccl")
+        self.about = f"{title}; {self.about}"
+        # NCCL connects at the first call, and that is where it fails if it is going to.
+        dist.all_reduce(torch.ones(1, device=job.device), group=self._group)
+        job.synchronize()
+
+
+class SymmetricMemory(Contender):
+    """torch's kernels on ordinary tensors, so with the copy into its symmetric buffer."""
+
+    def __init__(self, job: Job, shots: int, largest: int) -> None:
+        if job.size == 1 or (shots == 2 and job.size not in (2, 4, 8)):
+            raise Unavailable(f"it has no kernel for {job.size} ranks")
+        if shots == 2 and job.sharing * _SYMMETRIC_BLOCKS > _sms(job):
+            raise Unavailable(
+                f"the blocks of {job.sharing} ranks do not fit on one GPU together, "
+                "so it would never finish"
+            )
+        if job.sharing > 1:
+            os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        from torch.distributed import _symmetric_memory
+
+        self.name = _symmetric_name(shots)
+        self.about = "torch symmetric memory, " + (
+            "one_shot_all_reduce_copy_out" if shots == 1 else "a copy, then two_shot_all_reduce_out"
+        )
+        self._shots = shots
+        assert dist.group.WORLD is not None
+        self._group_name = dist.group.WORLD.group_name
+        self._buffer = _symmetric_memory.empty(
+            largest // 4 + 4, dtype=torch.float32, device=job.device
+        )
+        self._handle = _symmetric_memory.rendezvous(self._buffer, self._group_name)
+
+    def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        staging = self._buffer.view(case.dtype)[: case.count]
+        ops, group = torch.ops.symm_mem, self._group_name
+        if self._shots == 1:
+            return partial(ops.one_shot_all_reduce_copy_out, staging, source, "sum", group, out)
+
+        def copy_and_reduce() -> None:
+            staging.copy_(source)
+            ops.two_shot_all_reduce_out(staging, "sum", group, out)
+
+        return copy_and_reduce
+
+    def refusal(self, case: Case) -> str | None:
+        if case.op != "sum" or case.type not in ("float", "bfloat16"):
+            return "it only sums float and bfloat16"
+        if case.bytes % 4 or not case.bytes:
+            return "it needs a positive multiple of 4 bytes"
+        return None
+
+    def close(self) -> None:
+        del self._handle, self._buffer
+
+
+def open_peers(job: Job, largest: int) -> tuple[list[Contender], dict[str, str]]:
+    """The peers that can run messages of up to `largest` bytes here, and why the others cannot."""
+    makers: dict[str, Callable[[], Contender]] = {"gloo": partial(Backend, job, "gloo")}
+    if job.on_gpu:
+        makers = {"nccl": partial(Nccl, job)} | {
+            _symmetric_name(shots): partial(SymmetricMemory, job, shots, largest)
+            for shots in (1, 2)
+        }
+    peers, absent = [], {}
+    for name, make in makers.items():
+        peer, reason = try_to_open(job, make)
+        if peer:
+            peers.append(peer)
+        else:
+            absent[name] = reason
+    return peers, absent
+
+
+def try_to_open(job: Job, make: Callable[[], Contender]) -> tuple[Contender | None, str]:
+    """The peer if it started on every rank, or else None and the reason."""
+    job.align()
+    peer, reason = None, ""
+    try:
+        peer = make()
+    except Exception as error:  # whatever a peer raises, Flagline is still worth measuring
+        reason = " ".join(str(error).split()) or repr(error)
+    reason = next(filter(None, job.gather(reason)), "")
+    return None if reason else peer, reason
+
+
+def close_all(job: Job, contenders: list[Contender]) -> None:
+    for contender in reversed(contenders):
+        job.align()
+        contender.close()
+
+
+def _symmetric_name(shots: int) -> str:
+    return f"symm-{shots}shot"
+
+
+def _sms(job: Job) -> int:
+    return int(torch.cuda.get_device_properties(job.device).multi_processor_count)
+
+
+def _nccl_sharing_settings(job: Job) -> dict[str, str]:
+    """As many blocks as leave every rank resident: 32, 28 and 14 for 2, 4 and 8 on 132 SMs."""
+    blocks = str(max(1, min(32, _sms(job) * 85 // 100 // job.sharing)))
+    return {
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_CGA_CLUSTER_SIZE": "0",
+        "NCCL_MIN_CTAS": blocks,
+        "NCCL_MAX_CTAS": blocks,
+    }
+
+
+def _loaded_nccl_version() -> tuple[int, int, int]:
+    """Ask the library that torch's calls bind to; torch reports the one it was built against."""
+    # The linker's order: preloaded and global libraries, then torch's own dependencies.
+    for scope in (None, torch._C.__file__):
+        if get_version := getattr(ctypes.CDLL(scope), "ncclGetVersion", None):
+            code = ctypes.c_int()
+            get_version(ctypes.byref(code))
+            return code.value // 10000, code.value // 100 % 100, code.value % 100
+    raise Unavailable("no loaded library has ncclGetVersion")

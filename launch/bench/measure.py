@@ -1,0 +1,119 @@
+"""Checking and timing every contender on one case."""
+
+import zlib
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from flagline.launch.bench import timing
+from flagline.launch.bench.cases import COLLECTIVES, Case, Problem, plan_in_place
+from flagline.launch.bench.contenders import Call, Contender
+from flagline.launch.bench.job import Job
+from flagline.launch.bench.results import HALVES, Half, Result, Row
+
+
+@dataclass(frozen=True)
+class Method:
+    iters: int
+    warmups: int
+    checks: int
+    replays: int
+    """Timed replays of a graph of `iters` calls; 0 times the calls eagerly."""
+
+
+def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -> Row:
+    """Collective: every rank gets the same times and counts of wrong elements."""
+    refused = {c.name: reason for c in contenders if (reason := c.refusal(case))}
+    running = [c for c in contenders if c.name not in refused]
+    halves: dict[tuple[str, str], Half] = {}
+    for half in HALVES:
+        in_place = half == "in_place"
+        entrants = [c for c in running if in_place or not c.in_place_only]
+        if not entrants:
+            continue
+        wrong = dict.fromkeys((c.name for c in entrants), 0)
+        # New data each round, so that bytes left in a buffer by an earlier call are never right.
+        for round_ in range(max(method.checks, 1)):
+            seed = zlib.crc32(repr((case, half, round_)).encode())
+            problem = COLLECTIVES[case.collective].pose(job, case, seed)
+            for contender in entrants:
+                wrong[contender.name] += _check(job, contender, case, problem, in_place)
+        for contender in entrants:
+            result = _time(job, contender, case, problem, in_place, method)
+            total = job.total(max(wrong[contender.name], result["wrong"] or 0))
+            result["wrong"] = total if method.checks else None
+            halves[contender.name, half] = result
+
+    results: dict[str, Result] = {
+        c.name: {
+            "out_of_place": halves[c.name, "in_place" if c.in_place_only else "out_of_place"],
+            "in_place": halves[c.name, "in_place"],
+        }
+        for c in running
+    }
+    return {
+        "collective": case.collective,
+        "ranks": job.size,
+        "bytes": case.bytes,
+        "count": case.count,
+        "type": case.type,
+        "op": case.op,
+        "results": results,
+        "refused": refused,
+    }
+
+
+def _bind(
+    contender: Contender, case: Case, problem: Problem, in_place: bool
+) -> tuple[Call, torch.Tensor]:
+    source = problem.source.clone()
+    out = source
+    if not in_place:
+        out = torch.empty_like(problem.expected)
+        problem.spoil(out)
+    return getattr(contender, case.collective)(case, source, out), out
+
+
+def _check(job: Job, contender: Contender, case: Case, problem: Problem, in_place: bool) -> int:
+    """One eager call, which also does any set-up that a capture would not allow."""
+    call, out = _bind(contender, case, problem, in_place)
+    job.align()
+    call()
+    contender.finish()
+    return problem.count_wrong(out, contender.exact)
+
+
+def _time(
+    job: Job, contender: Contender, case: Case, problem: Problem, in_place: bool, method: Method
+) -> Half:
+    """Out of place, the result's `wrong` is this rank's count after the timed calls."""
+    call, out = _bind(contender, case, problem, in_place)
+    refill: Call = partial(problem.spoil, out)
+    lasts = float("inf")
+    if in_place:
+        values, lasts = plan_in_place(case, job.size, problem.source)
+        refill = partial(out.copy_, values)
+    refill()
+    job.align()
+    for _ in range(method.warmups):
+        call()
+    job.synchronize()
+
+    blocks = None
+    if method.replays:
+        time_us, blocks = timing.time_replays(job, call, method.iters, refill, method.replays)
+    else:
+        time_us = timing.time_eagerly(job, call, method.iters, refill, lasts)
+    contender.finish()
+    algorithm, blocks = contender.describe(out) or (None, blocks)
+    algbw = case.bytes / time_us / 1e3 if case.bytes else 0.0
+    return {
+        "time_us": time_us,
+        "algbw": algbw,
+        "busbw": algbw * COLLECTIVES[case.collective].bus_factor(job.size),
+        "wrong": None if in_place else problem.count_wrong(out, contender.exact),
+        "algorithm": algorithm,
+        "blocks": blocks if job.on_gpu else 0,
+        "overflowed": bool(method.replays) and 2 * method.iters > lasts,
+    }

@@ -1,0 +1,54 @@
+"""The shape of a measurement, as it is written to JSON, and the figures derived from it."""
+
+from collections.abc import Collection
+from typing import Literal, TypedDict
+
+FLAGLINE = "flagline"
+HalfName = Literal["out_of_place", "in_place"]
+HALVES: tuple[HalfName, ...] = ("out_of_place", "in_place")
+
+
+class Half(TypedDict):
+    time_us: float
+    algbw: float
+    busbw: float
+    wrong: int | None
+    algorithm: str | None
+    blocks: int | None
+    overflowed: bool
+    """Whether so many in-place sums ran back to back that the values may have become infinite."""
+
+
+class Result(TypedDict):
+    out_of_place: Half
+    in_place: Half
+
+
+class Row(TypedDict):
+    collective: str
+    ranks: int
+    bytes: int
+    count: int
+    type: str
+    op: str
+    results: dict[str, Result]
+    refused: dict[str, str]
+
+
+def speedup(row: Row, over: Collection[str] | None = None, of: str = FLAGLINE) -> float | None:
+    """The fastest rival's time over that of `of`, in the half where that is lower."""
+    results = row["results"]
+    rivals = [r for name, r in results.items() if name != of and (over is None or name in over)]
+    if not rivals or not row["bytes"]:
+        return None
+    return min(r[half]["time_us"] / results[of][half]["time_us"] for r in rivals for half in HALVES)
+
+
+def names(rows: list[Row]) -> list[str]:
+    """Every contender that ran, in order."""
+    return list(dict.fromkeys(name for row in rows for name in row["results"]))
+
+
+def count_wrong(rows: list[Row], name: str) -> int:
+    results = [row["results"][name] for row in rows if name in row["results"]]
+    return sum(result[half]["wrong"] or 0 for result in results for half in HALVES)

@@ -1,0 +1,123 @@
+"""Text output: the table of nccl-tests, and the comparison with peers."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from flagline.launch.bench.results import (
+    FLAGLINE,
+    HALVES,
+    Result,
+    Row,
+    count_wrong,
+    names,
+    speedup,
+)
+
+_CASE = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
+_HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
+_LINE = _CASE + 2 * _HALF
+
+
+def header() -> str:
+    titles = ["size", "count", "type", "redop", "root", *2 * ["time", "algbw", "busbw", "#wrong"]]
+    units = ["(B)", "(elements)", "", "", "", *2 * ["(us)", "(GB/s)", "(GB/s)", ""]]
+    lines = [
+        f"{'':52}{'out-of-place':^33}{'in-place':^33}",
+        _LINE.format(*titles),
+        _LINE.format(*units),
+    ]
+    return "\n".join("#" + line[1:].rstrip() for line in lines)
+
+
+def data_line(row: Row) -> str:
+    """Flagline's 13 fields."""
+    fields: list[object] = [row["bytes"], row["count"], row["type"], row["op"], -1]
+    for name in HALVES:
+        half = row["results"][FLAGLINE][name]
+        fields += [_fit(half["time_us"], 7), _fit(half["algbw"], 6), _fit(half["busbw"], 6)]
+        fields.append("N/A" if half["wrong"] is None else half["wrong"])
+    return _LINE.format(*fields)
+
+
+def footer(rows: list[Row]) -> str:
+    wrong = count_wrong(rows, FLAGLINE)
+    busbw = statistics.fmean(r["results"][FLAGLINE][h]["busbw"] for r in rows for h in HALVES)
+    return (
+        f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}\n"
+        f"# Avg bus bandwidth    : {busbw:g}\n#"
+    )
+
+
+def comparison(rows: list[Row]) -> list[str]:
+    """Every contender's times, and Flagline's speed-up over the fastest peer."""
+    contenders = names(rows)
+    cells = [["size", "type", "redop", "tier", *contenders, "speed-up"]]
+    for row in rows:
+        tier = row["results"][FLAGLINE]["in_place"]["algorithm"] or "-"
+        times = [times_cell(row["results"].get(name)) for name in contenders]
+        case = [short_size(row["bytes"]), row["type"], row["op"], tier]
+        cells.append([*case, *times, ratio_cell(speedup(row))])
+    on_gpu = any(r["in_place"]["blocks"] != 0 for row in rows for r in row["results"].values())
+    return [
+        "Microseconds a call, out of place/in place"
+        + (" [blocks a rank; a block runs on one SM]." if on_gpu else "."),
+        "Speed-up is the fastest peer's time over Flagline's, in the half where that is lower.",
+        *columns(cells),
+    ]
+
+
+def spread(ratios: Iterable[float | None]) -> str:
+    known = [ratio for ratio in ratios if ratio is not None]
+    if not known:
+        return "no peer ran"
+    mean = statistics.geometric_mean(known)
+    return f"minimum {min(known):.2f}x, geometric mean {mean:.2f}x over {len(known)} points"
+
+
+def remarks(rows: list[Row]) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    lines = [
+        f"{name} left out some cases: {reason}"
+        for row in rows
+        for name, reason in row["refused"].items()
+    ]
+    lines += [
+        f"in-place {row['type']} sums may have overflowed while they were timed; lower -n"
+        for row in rows
+        if any(result["in_place"]["overflowed"] for result in row["results"].values())
+    ]
+    lines += [f"{name} gave WRONG values" for name in names(rows) if count_wrong(rows, name)]
+    return list(dict.fromkeys(lines))
+
+
+def times_cell(result: Result | None) -> str:
+    if result is None:
+        return "-"
+    times = "/".join(dict.fromkeys(f"{result[half]['time_us']:.1f}" for half in HALVES))
+    blocks = result["in_place"]["blocks"]
+    return times if blocks == 0 else f"{times} [{blocks or 'unknown'}]"
+
+
+def ratio_cell(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def short_size(size: int) -> str:
+    for shift, unit in ((30, "G"), (20, "M"), (10, "K")):
+        if size and size % (1 << shift) == 0:
+            return f"{size >> shift}{unit}"
+    return str(size)
+
+
+def columns(cells: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.rjust, line, widths)) for line in cells]
+
+
+def commented(lines: Iterable[str]) -> str:
+    return "\n".join(f"# {line}".rstrip() for line in lines)
+
+
+def _fit(value: float, width: int) -> str:
+    """Two decimals, or as many as fit."""
+    return next((t for d in (2, 1) if len(t := f"{value:.{d}f}") <= width), f"{value:.0f}")

@@ -1,0 +1,43 @@
+"""The `flagline` command. A subcommand is a module with `add_arguments` and `main`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from flagline.launch import run
+from flagline.launch.arguments import UsageError
+from flagline.launch.bench import command as bench
+from flagline.launch.mps import MpsError
+
+_SUBCOMMANDS = {"bench": bench, "run": run}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="flagline", description="Low-latency collectives for PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    subparsers = parser.add_subparsers(dest="subcommand", required=True)
+    for name, module in _SUBCOMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(
+            subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    args = parser.parse_args(argv)
+    try:
+        return int(_SUBCOMMANDS[args.subcommand].main(args))
+    except (UsageError, MpsError) as error:
+        print(f"flagline {args.subcommand}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _version() -> str:
+    try:
+        return f"flagline {metadata.version('flagline')}"
+    except metadata.PackageNotFoundError:
+        return "flagline (not installed)"
