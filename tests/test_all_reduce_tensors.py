@@ -53,6 +53,8 @@ def layouts(world):
     expect(world, comm.all_reduce(x), reduce(inputs), "transposed on one rank")
     x = inputs[world.rank].clone()
     expect(world, comm.all_reduce(x, out=x), reduce(inputs), "out is the input")
+    x = inputs[world.rank].flatten().repeat(2)
+    expect(world, comm.all_reduce(x[:35], out=x[9:44]), reduce(inputs).flatten(), "out overlaps")
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -93,7 +95,6 @@ def bad_calls(world):
     def new(*shape, dtype=torch.float32):
         return torch.ones(shape).to(dtype).to(world.device)
 
-    shared = new(12)
     calls = [
         ("list", [1.0], ReduceOp.SUM, None),
         ("(?i)band", new(8), ReduceOp.BAND, None),
@@ -108,7 +109,6 @@ def bad_calls(world):
         ("6", new(8), ReduceOp.SUM, new(6)),
         ("float64", new(8), ReduceOp.SUM, new(8, dtype=torch.float64)),
         ("list", new(8), ReduceOp.SUM, [0.0] * 8),
-        ("overlap", shared[:8], ReduceOp.SUM, shared[4:]),
         ("overlap|stride|expand", new(1).expand(8), ReduceOp.SUM, None),
         ("overlap|stride|expand", new(8), ReduceOp.SUM, new(1).expand(8)),
     ]

@@ -93,5 +93,7 @@ class World:
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
+            # A failed init leaves this raised, and the ranks would then name their groups apart.
+            dist.distributed_c10d._world.group_count = 0
         if self.cuda:
             torch.cuda.synchronize()  # raises if the context is beyond use
