@@ -75,6 +75,8 @@ def _sweep(rows: list[Row]) -> Iterator[str]:
         yield f"Over NCCL up to 2M: {table.spread(small)}"
     for ranks, group in itertools.groupby(rows, lambda row: row["ranks"]):
         found = list(group)
+        if found[0]["results"][FLAGLINE]["in_place"]["blocks"] == 0:
+            continue
         used = ", ".join(f"{name} {_blocks(found, name)}" for name in names(found))
         yield f"Blocks a rank, each on one SM, {ranks} ranks: {used}"
 

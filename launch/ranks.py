@@ -37,12 +37,13 @@ def start_ranks(
         stack.enter_context(handling_signals(exit_on_signal, *stops))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="flagline-ranks-"))
         endings = Path(folder, "endings")
-        stack.enter_context(environment({**_defaults(count), **(variables or {})}))
+        variables = {**_defaults(count), **(variables or {})}
         if mps:
-            stack.enter_context(environment(stack.enter_context(private_mps())))
+            variables |= stack.enter_context(private_mps())
             keep = [sys.executable, "-I", "-S", keeper.__file__, str(endings), str(grace)]
             command = keep + command
-        failure = _launch(command, count, folder)
+        with environment(variables):
+            failure = _launch(command, count, folder)
         if failure and endings.exists():
             ended = (line.split() for line in endings.read_text().splitlines())
             failure = next(((int(r), int(s)) for r, s in ended if int(s)), failure)

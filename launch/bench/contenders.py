@@ -16,6 +16,7 @@ Call = Callable[[], object]
 
 _NCCL_SHARES_GPUS = (2, 30, 7)
 _SYMMETRIC_BLOCKS = 24  # the most that torch's all-reduce kernels launch
+_SYMMETRIC_BLOCKS_PER_SM = {1: 2, 2: 1}  # by shots; registers are the limit
 
 
 class Unavailable(Exception):
@@ -121,7 +122,7 @@ class SymmetricMemory(Contender):
     def __init__(self, job: Job, shots: int, largest: int) -> None:
         if job.size == 1 or (shots == 2 and job.size not in (2, 4, 8)):
             raise Unavailable(f"it has no kernel for {job.size} ranks")
-        if shots == 2 and job.sharing * _SYMMETRIC_BLOCKS > _sms(job):
+        if job.sharing > max(1, _sms(job) * _SYMMETRIC_BLOCKS_PER_SM[shots] // _SYMMETRIC_BLOCKS):
             raise Unavailable(
                 f"the blocks of {job.sharing} ranks do not fit on one GPU together, "
                 "so it would never finish"
@@ -141,6 +142,10 @@ class SymmetricMemory(Contender):
             largest // 4 + 4, dtype=torch.float32, device=job.device
         )
         self._handle = _symmetric_memory.rendezvous(self._buffer, self._group_name)
+        # A failure now costs this peer alone, and one in mid-sweep would end the run.
+        probe = torch.ones(4, device=job.device)
+        self.all_reduce(Case("all_reduce", 4, "float", "sum"), probe, probe)()
+        job.synchronize()
 
     def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
         staging = self._buffer.view(case.dtype)[: case.count]

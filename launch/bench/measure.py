@@ -12,6 +12,8 @@ from flagline.launch.bench.contenders import Call, Contender
 from flagline.launch.bench.job import Job
 from flagline.launch.bench.results import HALVES, Half, Result, Row
 
+_LARGE_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Method:
@@ -24,6 +26,9 @@ class Method:
 
 def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -> Row:
     """Collective: every rank gets the same times and counts of wrong elements."""
+    if job.on_gpu and case.bytes >= _LARGE_BYTES:
+        # Blocks cached for smaller sizes would double the memory of ranks that share a GPU.
+        torch.cuda.empty_cache()
     refused = {c.name: reason for c in contenders if (reason := c.refusal(case))}
     running = [c for c in contenders if c.name not in refused]
     halves: dict[tuple[str, str], Half] = {}
@@ -44,6 +49,7 @@ def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -
             total = job.total(max(wrong[contender.name], result["wrong"] or 0))
             result["wrong"] = total if method.checks else None
             halves[contender.name, half] = result
+        del problem
 
     results: dict[str, Result] = {
         c.name: {

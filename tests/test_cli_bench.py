@@ -1,0 +1,195 @@
+"""`flagline bench` and benchmarks/all_reduce.py, on CPU ranks. No test asserts a speed."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from flagline.launch.bench import cases, command, placement, results
+from flagline.launch.cli import main
+
+BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "all_reduce.py"
+FAULTY = """
+import sys, torch, flagline
+from flagline.launch.cli import main
+honest = flagline.Communicator.all_reduce
+def one_bit_off(self, tensor, op, out):
+    result = honest(self, tensor, op, out)
+    if self.rank == 1:
+        result.view(torch.int32)[-1] ^= 1
+flagline.Communicator.all_reduce = one_bit_off
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def data_rows(output):
+    rows = [line.split() for line in output.splitlines() if not line.startswith("#")]
+    assert {len(row) for row in rows} == {13}
+    return rows
+
+
+def test_every_type_and_op_in_the_format_of_nccl_tests(tmp_path, capfd):
+    report, plot = tmp_path / "out.json", tmp_path / "out.svg"
+    flags = "--device cpu --ranks 3 -b 4100 -e 4100 -d all -o all -n 2 --compare"
+    assert main(["bench", *flags.split(), "-J", str(report)]) == 0
+    output = capfd.readouterr().out
+    rows = data_rows(output)
+    assert [row[2:4] for row in rows] == [[t, op] for t in cases.DTYPES for op in cases.OPS]
+    for size, count, name, _, root, *halves in rows:
+        itemsize = cases.DTYPES[name].itemsize
+        assert (int(size), int(count), root) == (4100 - 4100 % itemsize, 4100 // itemsize, "-1")
+        assert halves[3] == halves[7] == "0"
+    assert "# Out of bounds values : 0 OK\n" in output
+    assert "3 ranks; CPU ranks" in output
+    assert "gloo left out some cases: it has no avg" in output
+
+    saved = json.loads(report.read_text())["rows"]
+    assert sum("gloo" in row["results"] for row in saved) == 8 * 4
+    busbw = []
+    for row in saved:
+        for half in row["results"]["flagline"].values():
+            assert half["busbw"] == pytest.approx(row["bytes"] / half["time_us"] / 1e3 * 4 / 3)
+            busbw.append(half["busbw"])
+    average = re.search(r"^# Avg bus bandwidth    : (\S+)$", output, re.MULTILINE)
+    assert float(average[1]) == pytest.approx(np.mean(busbw), rel=1e-4)
+
+    flags = "--device cpu --ranks 1 --minbytes 0 --maxbytes 2k --stepbytes 1K --check 0 --force"
+    assert main(["bench", *flags.split(), "--json", str(report), "--plot", str(plot)]) == 0
+    rows = data_rows(capfd.readouterr().out)
+    assert [(row[0], row[8], row[12]) for row in rows] == [
+        (size, "N/A", "N/A") for size in ("0", "1024", "2048")
+    ]
+    assert len(json.loads(report.read_text())["rows"]) == 3
+    assert "all_reduce, 1 ranks, float sum" in plot.read_text()
+
+
+def test_one_wrong_bit_on_one_rank_fails_the_run_under_a_launcher(tmp_path, capfd):
+    script = tmp_path / "faulty.py"
+    script.write_text(FAULTY)
+    flags = "bench --device cpu -b 64 -e 256 -f 4 -n 1"
+    assert main(["run", "-n", "2", str(script), *flags.split()]) == 1
+    output = capfd.readouterr().out
+    assert [(r[0], r[8], r[12]) for r in data_rows(output)] == [("64", "1", "1"), ("256", "1", "1")]
+    assert "# Out of bounds values : 4 FAILED" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-b 1X", "1X"),
+        ("-b 2M -e 1M", "-b 2M is above -e 1M"),
+        ("-b 0 -f 2", "-b 0 never grows"),
+        ("-b 8 -i 0", "-i 0 never reaches"),
+        ("-e 99999G", "needs more than this host's"),
+        ("-n 0", "at least 1, got '0'"),
+        ("-d float,float8", "'float8' is not one of int8"),
+        ("-o mulsum", "'mulsum' is not one of sum"),
+        ("-g 8", "use --ranks 8"),
+        ("-G 5", "these are CPU ranks"),
+        ("--ranks 9", "from 1 to 8, got '9'"),
+        ("--json kept.json", "kept.json exists"),
+        ("--json . --force", "not a regular file"),
+        ("--json missing/out.json", "not a writable folder"),
+        ("--json a.svg --plot ./a.svg", "cannot both"),
+        ("--plot out.txt", "must end in .png"),
+        ("--nccl-library kept.json", "not a shared library"),
+        ("--nccl-library missing.so", "cannot read"),
+    ],
+)
+def test_bad_flags_are_refused_before_ranks_start(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "start_ranks", lambda *a, **k: pytest.fail("ranks started"))
+    Path("kept.json").write_text("precious")
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(["bench", "--device", "cpu", *flags.split()]))
+    assert message in capsys.readouterr().err
+    assert Path("kept.json").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "ranks", "mps"),
+    [(0, "cpu", 2, False), (1, "cuda", 2, True), (4, "cuda", 4, False), (16, "cuda", 8, False)],
+)
+def test_no_arguments_choose_a_set_up(gpus, device, ranks, mps, monkeypatch):
+    launches = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(command, "start_ranks", lambda *a, **k: launches.append((*a, k)) or 0)
+    assert main(["bench"]) == 0
+    ((arguments, count, options),) = launches
+    plan = json.loads(arguments[-1])
+    assert (plan["device"], count, options["mps"]) == (device, ranks, mps)
+    assert plan["compare"]
+    assert bool(plan["replays"]) == (device == "cuda")
+
+
+def test_a_launcher_that_sets_no_rank_is_refused(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    with pytest.raises(placement.UsageError, match="OMPI_COMM_WORLD_SIZE"):
+        placement.launcher_size()
+
+
+@pytest.mark.parametrize("name", ["half", "bfloat16", "float"])
+def test_a_peer_may_round_in_any_order_but_not_drop_a_rank(name):
+    case = cases.Case("all_reduce", 10_000, name, "sum")
+    jobs = [SimpleNamespace(rank=r, size=8, device=torch.device("cpu")) for r in range(8)]
+    problems = [cases.COLLECTIVES["all_reduce"].pose(job, case, 1) for job in jobs]
+    problem, inputs = problems[0], [each.source for each in problems]
+    in_order = sum(values.float().numpy() for values in inputs)
+    assert problem.count_wrong(torch.from_numpy(in_order).to(case.dtype), exact=True) == 0
+    backwards = sum(reversed(inputs))
+    assert problem.count_wrong(backwards, exact=False) == 0
+    assert problem.count_wrong(backwards, exact=True) > 0
+    assert problem.count_wrong(sum(inputs[1:]), exact=False) > case.count // 3
+    assert problem.count_wrong(backwards * torch.nan, exact=False) == case.count
+
+    values, lasts = cases.plan_in_place(case, 8, problem.source)
+    assert values.count_nonzero() > 0.99 * case.count
+    assert (values.double() * 8.0**lasts).to(case.dtype).isfinite().all()
+    assert lasts >= (7 if name == "half" else 40)
+
+
+def test_speedup_is_over_the_fastest_peer_in_the_worse_half():
+    def result(out_of_place, in_place):
+        return {"out_of_place": {"time_us": out_of_place}, "in_place": {"time_us": in_place}}
+
+    times = {"flagline": result(2, 4), "nccl": result(20, 20), "symm-1shot": result(5, 6)}
+    row = {"bytes": 1024, "results": times}
+    assert results.speedup(row) == 1.5
+    assert results.speedup(row, over=["nccl"]) == 5
+    assert results.speedup(row, over=["gloo"]) is None
+
+
+def test_the_benchmark_script_goes_on_after_a_part_fails(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAGLINE_SHOTS", "seven")
+    flags = ["--device", "cpu", "--ranks", "2", "--parts", "host,sweep"]
+    done = subprocess.run(
+        [sys.executable, BENCHMARK, *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "2 cpu ranks: sweep\n" in done.stdout
+    assert "FAILED: host, 2 ranks" in done.stdout
+    records = json.loads((tmp_path / "all_reduce.json").read_text())["records"]
+    assert [(r["part"], r["finished"]) for r in records] == [("host", False), ("sweep", False)]
+
+
+def test_the_benchmark_script_reports_every_part(tmp_path):
+    flags = ["--device", "cpu", "--ranks", "2", "-e", "4K"]
+    done = subprocess.run(
+        [sys.executable, BENCHMARK, *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    records = json.loads((tmp_path / "all_reduce.json").read_text())["records"]
+    parts = {record["part"]: record for record in records}
+    assert list(parts) == ["memory", "tiers", "cold", "host", "sweep", "warm", "cpu"]
+    assert [(row["type"], row["bytes"]) for row in parts["sweep"]["rows"]] == [
+        (name, size) for name in ("bfloat16", "float") for size in (1024, 2048, 4096)
+    ]
+    assert list(parts["cpu"]["rows"][0]["results"]) == ["flagline", "gloo"]
+    assert "Not run: tiers, because it needs a GPU" in done.stdout
+    assert "geometric mean" in done.stdout
