@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import hashlib
 import mmap
 import secrets
 from typing import Any, NamedTuple
@@ -80,10 +81,9 @@ class Board:
     def address(self) -> int:
         return self._segment.address
 
-    @property
-    def secret(self) -> bytes:
-        """Random bytes that only this user's processes can read."""
-        return bytes(self.page.secret)
+    def secret(self, index: int) -> bytes:
+        """64 bytes for each member, known only to processes that can map the board."""
+        return hashlib.blake2b(bytes([index]), key=bytes(self.page.secret)).digest()
 
     def addresses(self, lane: Lane, base: int) -> BoardAddresses:
         """Where this rank's fields lie in a mapping of the board that starts at `base`."""

@@ -40,7 +40,7 @@ class CpuEngine:
         )
 
     def prepare(self, call: Call) -> Prepared:
-        shots = tiers.choose_cpu_shots(call, self._knobs)
+        shots = tiers.choose_cpu_shots(call, len(self._scratch.addresses), self._knobs)
         packed, salt, two_shot = call.pack(), call.salt(), shots == 2
         native, running, board = self._channel.run, self._running, self._board
 

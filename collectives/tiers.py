@@ -13,7 +13,7 @@ from flagline.kernels.protocol.tier import Tier
 _CUDA_ONE_SHOT_BYTES = {2: 2 << 20, 3: 512 << 10, 4: 256 << 10} | dict.fromkeys(
     range(5, 9), 64 << 10
 )
-_CPU_ONE_SHOT_BYTES = 8 << 10
+_CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(range(4, 8), 32 << 10)
 
 
 class Choice(NamedTuple):
@@ -41,11 +41,11 @@ def choose_cuda(call: Call, size: int, knobs: Knobs, whole_lines: bool) -> Choic
     return Choice(tier, knobs.shots or (1 if call.nbytes <= _CUDA_ONE_SHOT_BYTES[size] else 2))
 
 
-def choose_cpu_shots(call: Call, knobs: Knobs) -> int:
-    return knobs.shots or (1 if call.nbytes <= _CPU_ONE_SHOT_BYTES else 2)
+def choose_cpu_shots(call: Call, size: int, knobs: Knobs) -> int:
+    return knobs.shots or (1 if call.nbytes <= _CPU_ONE_SHOT_BYTES[size] else 2)
 
 
 def boundaries(knobs: Knobs, size: int) -> list[int]:
     """The byte counts after which an all-reduce may change its tier or form."""
-    limits = {_CPU_ONE_SHOT_BYTES, knobs.ll128_ar_threshold, knobs.warpsync_threshold}
-    return sorted(limits | {_CUDA_ONE_SHOT_BYTES.get(size, _CPU_ONE_SHOT_BYTES)})
+    forms = {table[size] for table in (_CPU_ONE_SHOT_BYTES, _CUDA_ONE_SHOT_BYTES) if size in table}
+    return sorted(forms | {knobs.ll128_ar_threshold, knobs.warpsync_threshold})

@@ -28,6 +28,7 @@ import filelock
 _ROOT = Path(__file__).resolve().parent
 _FLAGS = (
     "--std=c++20",
+    "--device-as-default-execution-space",
     "--ftz=false",
     "--prec-div=true",
     "--prec-sqrt=true",

@@ -1,0 +1,187 @@
+"""Runs calls on CUDA tensors through the peers' scratch."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+from flagline.collectives import tiers
+from flagline.collectives.board import Board, Lane
+from flagline.collectives.engine import Prepared
+from flagline.collectives.knobs import Knobs
+from flagline.collectives.nccl_engine import NcclEngine
+from flagline.collectives.streams import StreamOrder
+from flagline.ipc import topology
+from flagline.ipc.cuda import DeviceScratch
+from flagline.ipc.exchange import Exchange
+from flagline.ipc.topology import Link
+from flagline.kernels import driver
+from flagline.kernels.protocol import call as calls
+from flagline.kernels.protocol.call import Call
+from flagline.kernels.protocol.layout import Launch, Layout, initial_front
+from flagline.kernels.protocol.library import Library
+from flagline.kernels.protocol.tier import Tier
+
+log = logging.getLogger("flagline")
+
+_PORTABLE_AND_MAPPED = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
+
+
+class CudaEngine:
+    """Bound to the GPU of the first tensor that it is given."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        device: torch.device,
+        board: Board,
+        knobs: Knobs,
+        error: Callable[[Call], Exception],
+        purpose: str,
+    ):
+        self._exchange = exchange
+        self._device = device
+        self._board = board
+        self._knobs = knobs
+        self._error = error
+        self._lock = threading.Lock()
+        self._nccl: NcclEngine | None = None
+        self._scratch: DeviceScratch | None = None
+        self._link, blocks = self._survey(purpose)
+        self._layout = Layout(len(exchange.members), blocks)
+        with contextlib.ExitStack() as stack:
+            self._order = StreamOrder(device.index)
+            stack.callback(self._order.close)
+            if self._link is not Link.NONE:
+                with driver.on_device(device.index):
+                    self._connect(stack, purpose)
+            self._resources = stack.pop_all()
+
+    def _survey(self, purpose: str) -> tuple[Link, int]:
+        """The worst link in the group, and how many blocks every rank can keep resident."""
+
+        def describe() -> dict[str, Any]:
+            gpu = torch.cuda.get_device_properties(self._device)
+            return {"uuid": f"GPU-{gpu.uuid}", "sms": gpu.multi_processor_count}
+
+        gpus = self._exchange.gather(f"finding the GPUs for {purpose}", describe)
+        uuids = [gpu["uuid"] for gpu in gpus]
+        links = self._exchange.gather(
+            f"asking NVML about the GPUs for {purpose}", lambda: topology.worst_link(uuids)
+        )
+        link = Link(min(links))
+        if link is Link.NONE and self._exchange.index == 0:
+            log.warning(
+                "some GPUs of this group have no peer access to each other, so NCCL carries its "
+                "CUDA calls; their bits may then depend on the size"
+            )
+        if link is Link.PCIE and self._knobs.tier is Tier.LL128:
+            raise self._exchange.fail(
+                "FLAGLINE_TIER=ll128 needs NVLink or one GPU, but some GPUs of this group are "
+                "linked by PCIe, which may split a line; use auto, warpsync or bulk"
+            )
+        fair_share = min(gpu["sms"] for gpu in gpus) // topology.sharing(uuids)
+        return link, max(1, min(fair_share, self._knobs.max_sms))
+
+    def _connect(self, stack: contextlib.ExitStack, purpose: str) -> None:
+        exchange, board = self._exchange, self._board
+
+        def load() -> None:
+            self._library = Library(
+                self._device.index, len(exchange.members), self._knobs.cache_dir
+            )
+            driver.call("cuMemHostRegister", board.address, board.nbytes, _PORTABLE_AND_MAPPED)
+            stack.callback(cuda.cuMemHostUnregister, board.address)
+            self._mapped_board = int(driver.call("cuMemHostGetDevicePointer", board.address, 0))
+
+        exchange.gather(f"loading the kernels for {purpose}", load)
+        self._scratch = DeviceScratch(
+            exchange,
+            self._layout.nbytes,
+            initial_front(calls.FIRST_EPOCH),
+            board.secret,
+            self._library.write_word,
+            purpose,
+        )
+        stack.callback(self._scratch.unmap)
+
+    def prepare(self, call: Call, device: torch.device) -> Prepared:
+        if device != self._device:
+            raise ValueError(
+                f"the tensor is on {device}, but this rank's calls in this group are on "
+                f"{self._device}; a rank uses one GPU in a group"
+            )
+        limit = self._knobs.nccl_threshold
+        if self._scratch is None or (limit is not None and call.nbytes > limit):
+            if self._nccl is None:
+                self._nccl = NcclEngine(self._exchange.branch("nccl"))
+                self._resources.callback(self._nccl.close)
+            return self._nccl.prepare(call)
+        size = len(self._exchange.members)
+        choice = tiers.choose_cuda(call, size, self._knobs, self._link >= Link.NVLINK)
+        share = call.nbytes if choice.shots == 1 else -(-call.nbytes // size)
+        grid = self._layout.grid(choice.tier, share)
+        launcher = driver.Launcher(
+            device.index,
+            self._library.kernel(call, *choice),
+            grid.blocks,
+            grid.threads,
+            self._parameter(self._scratch, call, choice.tier, grid.units),
+            early=False,
+        )
+        return Prepared(self._runner(call, launcher), str(choice), grid.blocks)
+
+    def _parameter(self, scratch: DeviceScratch, call: Call, tier: Tier, units: int) -> Launch:
+        me, area = self._exchange.index, self._layout.areas[tier]
+        return Launch(
+            own=scratch.addresses[me],
+            peers=tuple(scratch.addresses[:me] + scratch.addresses[me + 1 :]),
+            salt=call.salt(),
+            call=tuple(call.pack()),
+            rank=me,
+            units=units,
+            first_control=area.first_control,
+            area=area.offset,
+            slot_bytes=area.slot_bytes,
+            timeout_ns=int(self._exchange.timeout * 1e9),
+            board=tuple(self._board.addresses(Lane.CUDA, self._mapped_board)),
+        )
+
+    def _runner(
+        self, call: Call, launcher: driver.Launcher
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        board, order, lock, index = self._board, self._order, self._lock, self._device.index
+        parameter, current_stream = launcher.parameter, torch._C._cuda_getCurrentRawStream
+
+        def run(source: torch.Tensor, destination: torch.Tensor) -> None:
+            with lock:
+                if board.closed or board.page.failed:
+                    raise self._error(call)
+                stream = current_stream(index)
+                if stream != order.ready:
+                    order.follow(stream)
+                parameter.source = source.data_ptr()
+                parameter.destination = destination.data_ptr()
+                launcher(stream)
+
+        return run
+
+    def drain(self) -> None:
+        self._order.drain(torch._C._cuda_getCurrentRawStream(self._device.index))
+
+    def unmap(self) -> None:
+        """Let go of all but this rank's scratch."""
+        with self._lock, driver.on_device(self._device.index):
+            cuda.cuCtxSynchronize()  # a graph may be replaying on any stream
+            self._resources.close()
+
+    def free(self) -> None:
+        if self._scratch is not None:
+            with driver.on_device(self._device.index):
+                self._scratch.free()

@@ -1,0 +1,99 @@
+"""Loads cubins and launches their kernels, in the context that torch uses."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cuda.bindings import driver
+
+
+class DriverError(RuntimeError):
+    """A call of the CUDA driver failed."""
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """The first result of a driver function, if it has any."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status:
+        raise DriverError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    call("cuInit", 0)
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make the device current, and allow set-up work though a graph is being captured."""
+    call("cuCtxPushCurrent", _primary_context(device))
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    # The bindings return the thread's previous mode.
+    previous = driver.cuThreadExchangeStreamCaptureMode(relaxed)[1]
+    try:
+        yield
+    finally:
+        if previous is not None:
+            driver.cuThreadExchangeStreamCaptureMode(previous)
+        driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def _module(device: int, cubin: bytes) -> Any:
+    """Never unloaded: all the communicators of a process share it."""
+    return call("cuModuleLoadData", cubin)
+
+
+def load_kernel(device: int, cubin: bytes, name: str) -> Any:
+    """Load it now. The driver's lazy load could wait behind a kernel that is waiting for it."""
+    with on_device(device):
+        kernel = call("cuModuleGetFunction", _module(device, cubin), name.encode())
+        call("cuFuncLoad", kernel)
+        return kernel
+
+
+class Launcher:
+    """One kernel, grid and parameter struct, ready to launch many times at little cost.
+
+    With `early`, the kernel may start before the previous one in the stream ends, and must call
+    await_previous_kernel() before it touches memory.
+    """
+
+    def __init__(
+        self,
+        device: int,
+        kernel: Any,
+        blocks: int,
+        threads: int,
+        parameter: ctypes.Structure,
+        early: bool = False,
+    ):
+        self.parameter = parameter
+        self._device = device
+        self._kernel = kernel
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(parameter))
+        self._address = ctypes.addressof(self._pointers)
+        self._stream = 0
+        config = self._config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        if early:
+            attribute = driver.CUlaunchAttribute()
+            ids = driver.CUlaunchAttributeID
+            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def __call__(self, stream: int) -> None:
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        # This fails, and queues nothing, if the thread has no context or another device's.
+        if driver.cuLaunchKernelEx(self._config, self._kernel, self._address, 0)[0]:
+            with on_device(self._device):
+                call("cuLaunchKernelEx", self._config, self._kernel, self._address, 0)

@@ -1,0 +1,143 @@
+// A channel is one team of threads on each rank, with an epoch and slots of its own. Channels never
+// wait for each other, so a kernel needs no grid barrier and its grid may change from call to call.
+//
+// A channel advances in steps, and in every step each rank hears from every other. Step e uses the
+// slots of bank e mod 2, whose addresses never depend on the call. A rank writes for step e + 2
+// only once it has all of step e + 1 from every peer, and a peer completes that only after its
+// last read of step e. So two banks are enough, and no rank can overwrite an unread slot.
+//
+// A step's flag is its 64-bit epoch plus a hash of the call, tested for equality: a stale flag, or
+// that of a rank in another call, does not match. Epochs live in scratch, so a graph can replay.
+#pragma once
+
+#include "protocol/failure.cuh"
+
+#ifndef X_PDL
+#define X_PDL 0
+#endif
+
+namespace flagline {
+
+// The threads of one channel: a warp, or several that share a named barrier.
+template <int kSize>
+struct Team {
+  static constexpr int kThreads = kSize;
+
+  static __device__ int thread() { return threadIdx.x % kSize; }
+  static __device__ int in_block() { return threadIdx.x / kSize; }
+  // Neighbours go to different blocks, so that a small call spreads over the SMs.
+  static __device__ u32 index() { return in_block() * gridDim.x + blockIdx.x; }
+  static __device__ u32 count() { return blockDim.x / kSize * gridDim.x; }
+
+  // A barrier that orders the team's memory accesses, and says whether `ok` held in every thread.
+  static __device__ bool all(bool ok) {
+    if constexpr (kSize == 32) {
+      __syncwarp();
+      return ok;
+    } else {
+      u32 result;
+      asm volatile(
+          "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+          : "=r"(result)
+          : "r"(u32{ok}), "r"(in_block()), "n"(kSize)
+          : "memory");
+      return result;
+    }
+  }
+
+  // Thread 0's value. Once in a kernel.
+  static __device__ u64 first(u64 value) {
+    if constexpr (kSize == 32) {
+      return __shfl_sync(kAllLanes, value, 0);
+    } else {
+      __shared__ u64 values[1024 / kSize];
+      if (thread() == 0) values[in_block()] = value;
+      all(true);
+      return values[in_block()];
+    }
+  }
+};
+
+template <class TeamType>
+class Channel {
+ public:
+  using Team = TeamType;
+
+  const Launch& launch;
+
+  __device__ explicit Channel(const Launch& launch) : launch(launch) {
+#if X_PDL
+    await_previous_kernel();
+#endif
+#if X_PDL == 2
+    admit_next_kernel();
+#endif
+    if (Team::thread() == 0) {
+      epoch_ = exchange_local(&control(launch.front()).epoch, kClaimed);
+      poison_ = load_relaxed(&control(launch.front()).poison);
+      if (Team::index() == 0) increment_local(&launch.front().calls);
+    }
+  }
+
+  // Must hold before the first write to a peer. It is apart from the constructor so that the
+  // claim and the first loads of the input are in flight together.
+  __device__ __forceinline__ bool ready() {
+    if (ready_) return true;
+    ready_ = true;
+    epoch_ = Team::first(poison_ ? kPoisoned : epoch_);
+    if (__builtin_expect(epoch_ < kPoisoned, 1)) return true;
+    if (epoch_ == kClaimed && Team::thread() < 32) give_up(launch, 0, Fault::kOverlap);
+    return false;
+  }
+
+  // Hands the channel to the next kernel. A channel that has failed stays claimed.
+  __device__ void release() {
+    if (Team::thread() == 0) store_relaxed(&control(launch.front()).epoch, epoch_);
+  }
+
+ protected:
+  __device__ Control& control(Front& front) const {
+    return front.controls[launch.first_control + Team::index()];
+  }
+
+  // The offset of a slot in any rank's scratch.
+  __device__ u32 slot(u64 epoch, u32 sender) const {
+    const u32 bank = Team::index() * 2 + (epoch & 1);
+    return launch.area + (bank * kRanks + sender) * launch.slot_bytes;
+  }
+
+  // One warp spins until `missing()`, each lane's mask of ranks not yet heard from, is 0 in all.
+  template <class Missing>
+  __device__ __forceinline__ bool wait(Missing missing) const {
+    const bool posts = Team::index() == 0;  // the one channel that takes part in every call
+    u64 stall = 0;
+    for (u32 spins = 1;; ++spins) {
+      const u32 mask = missing();
+      if (!__any_sync(kAllLanes, mask)) break;
+      if (__builtin_expect(spins % kSpinsBetweenReviews == 0, 0)) {
+        stall = review_stall(launch, posts, __reduce_or_sync(kAllLanes, mask), stall);
+        if (!stall) return false;
+      }
+    }
+    if (__builtin_expect(stall != 0, 0) && posts) store_relaxed(&launch.board.report->missing, 0);
+#if X_PDL == 3
+    admit_next_kernel();
+#endif
+    return true;
+  }
+
+  u64 epoch_ = 0;  // of the step being written; reads are of the step before
+
+ private:
+  static constexpr u64 kClaimed = ~0ull;
+  static constexpr u64 kPoisoned = kClaimed - 1;
+  static constexpr u32 kSpinsBetweenReviews = 4096;  // a millisecond or two
+
+  u64 poison_ = 0;
+  bool ready_ = false;
+};
+
+// Whether a step's payload differs for each receiver, or is one that they all share.
+enum class Route { kEach, kShared };
+
+}  // namespace flagline

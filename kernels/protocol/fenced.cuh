@@ -1,0 +1,87 @@
+// The fenced protocol: whole lines of payload, then an all-to-all arrival barrier for the team.
+// With a warp for a team it is the warpsync tier, and with a block the bulk tier.
+//
+// Payload for one receiver is pushed into the sender's slot in that receiver's scratch. Payload for
+// all is written once, into the sender's slot in its own scratch, and the peers pull it.
+//
+// It needs only the PTX memory model. The team's barrier orders every thread's payload accesses
+// before lane p's release store of the flag to peer p; the peer's acquire load of that flag, and
+// then its team's barrier, order them before all that the peer does next. Both the writes of a step
+// and the reads of the step before precede the flag, which is what channel.cuh's reuse rule needs.
+// Flags are banked like slots: a peer that is a step ahead must not replace one not yet seen.
+#pragma once
+
+#include "protocol/channel.cuh"
+#include "protocol/span.cuh"
+
+namespace flagline {
+
+// A unit is one vector from each thread of the team.
+template <int kTeamThreads, int kTileUnits>
+class Fenced : public Channel<Team<kTeamThreads>> {
+  using Base = Channel<Team<kTeamThreads>>;
+  using Base::control;
+  using Base::epoch_;
+  using Base::slot;
+
+ public:
+  using Team = typename Base::Team;
+  using Base::Base;
+  using Base::launch;
+
+  static constexpr int kUnits = kTileUnits;
+  static constexpr int kUnitVecs = 1;
+  static constexpr int kUnitBytes = kTeamThreads * 16;
+  static constexpr bool kStreaming = true;
+  using Tile = Vec[kUnits];
+
+  // Where this thread's i-th vector lies in a tile of the tensor.
+  static __device__ int offset(int i) { return i * kUnitBytes + Team::thread() * 16; }
+
+  template <Route kRoute>
+  __device__ __forceinline__ void put(int peer, int first, int count, const Tile& tile) const {
+    u8* scratch = kRoute == Route::kShared ? launch.own : launch.peers[peer];
+    u8* to = scratch + (slot(epoch_, launch.rank) + offset(first));
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (u < count) store_vec(to + u * kUnitBytes, tile[u]);
+    }
+  }
+
+  __device__ __forceinline__ void share(int first, int count, const Tile& tile) const {
+    put<Route::kShared>(0, first, count, tile);
+  }
+
+  __device__ __forceinline__ bool end_step() {
+    Team::all(true);
+    bool ok = true;
+    if (const int lane = Team::thread(); lane < 32) {
+      const u64 flag = epoch_ + launch.salt;
+      const u32 bank = epoch_ & 1, sender = launch.rank_of(lane);
+      if (lane < kPeers) store_release(&control(launch.front(lane)).flags[bank][launch.rank], flag);
+      ok = this->wait([&] {
+        const bool late = lane < kPeers && load_acquire(&control(launch.front()).flags[bank][sender]) != flag;
+        return late ? 1u << sender : 0;
+      });
+    }
+    ++epoch_;
+    return Team::all(ok);
+  }
+
+  __device__ bool await(int, int) const { return true; }
+
+  template <Route kRoute>
+  __device__ __forceinline__ void get(int peer, int first, int count, Tile& tile) const {
+    const u8* scratch = kRoute == Route::kShared ? launch.peers[peer] : launch.own;
+    const u8* from = scratch + (slot(epoch_ - 1, launch.rank_of(peer)) + offset(first));
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      tile[u] = {};
+      if (u < count) tile[u] = load_vec_past_l1(from + u * kUnitBytes);
+    }
+  }
+
+  static __device__ void unpack(Tile&) {}
+};
+
+}  // namespace flagline

@@ -1,0 +1,50 @@
+// A collective kernel's one parameter, and the front of each rank's scratch.
+// layout.py mirrors both, and a test holds them equal.
+#pragma once
+
+#include "protocol/call.h"
+
+namespace flagline {
+
+constexpr int kRanks = FLAGLINE_RANKS;
+constexpr int kPeers = kRanks - 1;
+constexpr int kTiers = 3;
+constexpr int kMaxChannels = 2048;  // of each tier
+
+struct Control {
+  u64 epoch;   // of the channel's next step, or kClaimed while a kernel has the channel
+  u64 poison;  // non-zero once any rank has given up
+  u64 unused[2];
+  u64 flags[2][kMaxRanks];  // [bank][sender], for the fenced protocol
+};
+
+struct Front {
+  u64 probes[kMaxRanks];  // start-up's test writes
+  u64 calls;              // how many this rank has begun
+  u64 reporter;           // taken by the first of this rank's channels to give up
+  u64 unused[6];
+  Control controls[kTiers * kMaxChannels];
+};
+static_assert(sizeof(Front) <= 1 << 20);
+
+struct Launch {
+  const u8* source;
+  u8* destination;
+  u8* own;                    // this rank's scratch
+  u8* peers[kMaxRanks - 1];   // the other ranks', in rank order
+  u64 salt;
+  Call call;
+  u32 rank;
+  u32 units;          // that a channel sends to one peer in one step
+  u32 first_control;  // the tier's, in Front::controls
+  u32 area;           // where the tier's slots begin: [channel][bank][sender]
+  u32 slot_bytes;
+  u64 timeout_ns;
+  Board board;
+
+  __device__ Front& front() const { return *reinterpret_cast<Front*>(own); }
+  __device__ Front& front(int peer) const { return *reinterpret_cast<Front*>(peers[peer]); }
+  __device__ u32 rank_of(u32 peer) const { return peer + (peer >= rank); }
+};
+
+}  // namespace flagline

@@ -1,0 +1,110 @@
+"""The Python side of launch.cuh: where each tier lives in scratch, and a call's grid."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+
+from flagline.kernels.protocol.call import MAX_RANKS, Report
+from flagline.kernels.protocol.tier import Tier
+
+FRONT_BYTES = 1 << 20
+MAX_CHANNELS = 2048  # of each tier
+MAX_BLOCKS = 128
+BLOCK_THREADS = 256
+
+_AREA_BYTES = 40 << 20  # the most for one tier, which keeps the whole under 128 MiB
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("source", ctypes.c_uint64),
+        ("destination", ctypes.c_uint64),
+        ("own", ctypes.c_uint64),
+        ("peers", ctypes.c_uint64 * (MAX_RANKS - 1)),
+        ("salt", ctypes.c_uint64),
+        ("call", ctypes.c_uint8 * Report.call.size),
+        ("rank", ctypes.c_uint32),
+        ("units", ctypes.c_uint32),
+        ("first_control", ctypes.c_uint32),
+        ("area", ctypes.c_uint32),
+        ("slot_bytes", ctypes.c_uint32),
+        ("timeout_ns", ctypes.c_uint64),
+        ("board", ctypes.c_uint64 * 3),
+    )
+
+
+class Probe(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_uint64), ("value", ctypes.c_uint64))
+
+
+_CONTROL = np.dtype([("epoch", "u8"), ("rest", "u8", 3 + 2 * MAX_RANKS)])
+FRONT = np.dtype([("header", "u8", 16), ("controls", _CONTROL, len(Tier) * MAX_CHANNELS)])
+
+
+def initial_front(first_epoch: int) -> bytes:
+    front = np.zeros(1, FRONT)
+    front["controls"]["epoch"] = first_epoch
+    return front.tobytes()
+
+
+class Shape(NamedTuple):
+    """A tier's constants. The first three are those of its link type."""
+
+    team_threads: int
+    unit_bytes: int  # of the tensor
+    wire_bytes: int  # that a unit takes in a slot
+    bank_units: int  # the most in all the slots of one bank of a channel
+
+
+SHAPES = {
+    Tier.LL128: Shape(32, 960, 1024, 32),
+    Tier.WARPSYNC: Shape(32, 512, 512, 32),
+    Tier.BULK: Shape(BLOCK_THREADS, 16 * BLOCK_THREADS, 16 * BLOCK_THREADS, 32),
+}
+
+
+class Area(NamedTuple):
+    first_control: int
+    offset: int
+    slot_bytes: int
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+    units: int
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Layout:
+    """Fixed by the group's size and its block budget, so it never depends on a call."""
+
+    def __init__(self, ranks: int, blocks: int):
+        self.blocks = min(blocks, MAX_BLOCKS)
+        self.areas: dict[Tier, Area] = {}
+        self.nbytes = FRONT_BYTES
+        for index, (tier, shape) in enumerate(SHAPES.items()):
+            slots = self._channels(shape) * 2 * ranks
+            units = min(shape.bank_units // ranks, _AREA_BYTES // (slots * shape.wire_bytes))
+            self.areas[tier] = Area(index * MAX_CHANNELS, self.nbytes, units * shape.wire_bytes)
+            self.nbytes += slots * units * shape.wire_bytes
+
+    def grid(self, tier: Tier, nbytes: int) -> Grid:
+        """Spread `nbytes` for each peer over as many channels as can help, in even rounds."""
+        shape = SHAPES[tier]
+        total = max(1, _ceil_div(nbytes, shape.unit_bytes))
+        each = _ceil_div(total, self._channels(shape))
+        rounds = _ceil_div(each, self.areas[tier].slot_bytes // shape.wire_bytes)
+        units = _ceil_div(each, rounds)
+        channels = _ceil_div(total, units * rounds)
+        blocks = min(channels, self.blocks)
+        return Grid(blocks, _ceil_div(channels, blocks) * shape.team_threads, units)
+
+    def _channels(self, shape: Shape) -> int:
+        return self.blocks * (BLOCK_THREADS // shape.team_threads)

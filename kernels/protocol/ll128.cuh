@@ -1,0 +1,121 @@
+// LL128: the flag travels with the payload, so a step needs no fence and no barrier.
+//
+// A sender writes 128-byte lines into its slot in the receiver's scratch: 120 bytes of payload and
+// the step's flag, from eight lanes of one converged store instruction. The receiver polls the flag
+// of every line, and only then loads the payload. channel.cuh says why a slot is free to reuse; a
+// warp's loads of one step have returned before it sends the last line of the next, because what it
+// sends or stores in between depends on them.
+//
+// PTX promises nothing for an access wider than 64 bits. This relies on the hardware making such a
+// line visible whole, which holds inside one GPU and over NVLink; the host allows it nowhere else.
+// The area holds nothing but lines, so payload never lies where a flag is looked for.
+#pragma once
+
+#include "protocol/channel.cuh"
+#include "protocol/span.cuh"
+
+namespace flagline {
+
+// A unit is two stores of a warp: eight lines that carry 60 of the tensor's vectors. The last lane
+// of each line has room for half a vector, and so sends one vector in two halves.
+template <int kTileUnits>
+class Ll128 : public Channel<Team<32>> {
+ public:
+  static constexpr int kUnits = kTileUnits;
+  static constexpr int kUnitVecs = 2;
+  static constexpr int kUnitBytes = 960;
+  static constexpr bool kStreaming = false;
+  using Tile = Vec[kUnits * kUnitVecs];
+
+  using Channel::Channel;
+
+  // Where this lane's i-th vector lies in a tile of the tensor.
+  static __device__ int offset(int i) {
+    const int lane = Team::thread();
+    const int second = holds_flag() ? kNowhere : (32 + lane - lane / 8) * 16;
+    return i / 2 * kUnitBytes + (i % 2 ? second : lane * 16);
+  }
+
+  template <Route kRoute>
+  __device__ __forceinline__ void put(int peer, int first, int count, const Tile& tile) const {
+    const u64 flag = epoch_ + launch.salt;
+    u8* to = launch.peers[peer] + (slot(epoch_, launch.rank) + first * kWireBytes + Team::thread() * 16);
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (u < count) {
+        Vec a = tile[2 * u], b = tile[2 * u + 1];
+        if (holds_flag()) {
+          b = {a.word[2], a.word[3], u32(flag), u32(flag >> 32)};
+          a = {a.word[0], a.word[1], u32(flag), u32(flag >> 32)};
+        }
+        __syncwarp();
+        store_vec_relaxed(to + u * kWireBytes, a);
+        store_vec_relaxed(to + u * kWireBytes + 512, b);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void share(int first, int count, const Tile& tile) const {
+#pragma unroll
+    for (int peer = 0; peer < kPeers; ++peer) put<Route::kShared>(peer, first, count, tile);
+  }
+
+  __device__ bool end_step() {
+    ++epoch_;
+    return true;
+  }
+
+  // Each lane watches other lines, so one round trip covers every peer.
+  __device__ __forceinline__ bool await(int first, int count) const {
+    constexpr int kPolls = (kPeers * kUnits + 3) / 4;
+    const u64 flag = epoch_ - 1 + launch.salt;
+    const int lane = Team::thread();
+    return wait([&] {
+      u64 seen[kPolls];
+      u32 missing = 0;
+#pragma unroll
+      for (int i = 0; i < kPolls; ++i) {
+        const u32 pair = 4 * i + lane / 8, unit = pair / kPeers;
+        const u32 lines = slot(epoch_ - 1, launch.rank_of(pair % kPeers)) + (first + unit) * kWireBytes;
+        seen[i] = flag;
+        if (unit < count) {
+          seen[i] = load_relaxed(reinterpret_cast<u64*>(launch.own + (lines + lane % 8 * 128 + 120)));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kPolls; ++i) {
+        if (seen[i] != flag) missing |= 1u << launch.rank_of(u32(4 * i + lane / 8) % kPeers);
+      }
+      return missing;
+    });
+  }
+
+  // Loads the lines as they are; `unpack` follows once all the peers' loads are in flight.
+  template <Route kRoute>
+  __device__ __forceinline__ void get(int peer, int first, int count, Tile& tile) const {
+    const u8* from = launch.own + (slot(epoch_ - 1, launch.rank_of(peer)) + first * kWireBytes + Team::thread() * 16);
+#pragma unroll
+    for (int i = 0; i < kUnits * 2; ++i) {
+      tile[i] = {};
+      if (i / 2 < count) tile[i] = load_vec_relaxed(from + i * 512);
+    }
+  }
+
+  static __device__ __forceinline__ void unpack(Tile& tile) {
+#pragma unroll
+    for (int u = 0; u < kUnits; ++u) {
+      if (holds_flag()) {
+        tile[2 * u].word[2] = tile[2 * u + 1].word[0];
+        tile[2 * u].word[3] = tile[2 * u + 1].word[1];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWireBytes = 1024;
+  static constexpr int kNowhere = 1 << 30;  // past the end of any span
+
+  static __device__ bool holds_flag() { return Team::thread() % 8 == 7; }
+};
+
+}  // namespace flagline

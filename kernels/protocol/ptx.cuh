@@ -1,0 +1,130 @@
+// One-instruction wrappers. An access that takes part in a protocol names its memory order, and
+// its scope is always the system: the peer is another process, and usually another GPU.
+#pragma once
+
+#include "protocol/call.h"
+
+#ifndef X_SCOPE
+#define X_SCOPE "sys"
+#endif
+#ifndef X_LD
+#define X_LD ""
+#endif
+#ifndef X_ST
+#define X_ST ""
+#endif
+
+namespace flagline {
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+// Sixteen bytes, the widest access of one thread.
+struct alignas(16) Vec {
+  u32 word[4];
+};
+
+#define FLAGLINE_LOAD_VEC(name, instruction)                                             \
+  __device__ __forceinline__ Vec name(const u8* from) {                                  \
+    Vec v;                                                                               \
+    asm volatile(instruction ".v4.b32 {%0, %1, %2, %3}, [%4];"                           \
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])    \
+                 : "l"(from)                                                             \
+                 : "memory");                                                            \
+    return v;                                                                            \
+  }
+
+#define FLAGLINE_STORE_VEC(name, instruction)                                            \
+  __device__ __forceinline__ void name(u8* to, const Vec& v) {                           \
+    asm volatile(instruction ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]), \
+                 "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])                          \
+                 : "memory");                                                            \
+  }
+
+FLAGLINE_LOAD_VEC(load_vec, "ld.global")
+FLAGLINE_LOAD_VEC(load_vec_once, "ld.global" X_LD)
+FLAGLINE_LOAD_VEC(load_vec_past_l1, "ld.global.cg")
+FLAGLINE_LOAD_VEC(load_vec_relaxed, "ld.relaxed.sys.global")
+FLAGLINE_STORE_VEC(store_vec, "st.global")
+FLAGLINE_STORE_VEC(store_vec_once, "st.global" X_ST)
+FLAGLINE_STORE_VEC(store_vec_relaxed, "st.relaxed.sys.global")
+
+#undef FLAGLINE_LOAD_VEC
+#undef FLAGLINE_STORE_VEC
+
+__device__ __forceinline__ u64 load_relaxed(const u64* from) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire." X_SCOPE ".global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(u64* to, u64 value) {
+  asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ void store_release(u64* to, u64 value) {
+  asm volatile("st.release." X_SCOPE ".global.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+// For words that only this rank touches.
+__device__ __forceinline__ u64 exchange_local(u64* at, u64 value) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(at), "l"(value)
+               : "memory");
+  return old;
+}
+
+__device__ __forceinline__ void increment_local(u64* at) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(at) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_l2(const u8* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+__device__ __forceinline__ u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Dependent launch: a kernel may start before the one ahead of it in the stream has ended, and
+// must touch no memory until this returns.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ u32 round_to_halves(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+__device__ __forceinline__ u32 round_to_bfloats(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace flagline
