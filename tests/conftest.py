@@ -11,6 +11,7 @@ from harness.cluster import Cluster
 from harness.pool import Pool
 
 _CLUSTER = Cluster()
+_ON_REQUEST = ("soak", "sanitizer")  # markers whose tests run only if -m names them
 
 
 def _on_gpu(item):
@@ -36,8 +37,12 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """CPU tests, then all that share the MPS daemon, then those that need the GPU without it."""
+def pytest_collection_modifyitems(config, items):
+    unasked = {name for name in _ON_REQUEST if name not in config.option.markexpr}
+    dropped = [item for item in items if unasked & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+    # CPU tests, then all that share the MPS daemon, then those that need the GPU without it.
     items.sort(key=lambda item: (_on_gpu(item), _on_gpu(item) and not _under_mps(item)))
     if not torch.cuda.device_count():
         for item in filter(_on_gpu, items):

@@ -64,6 +64,30 @@ def test_epochs_pass_32_bit_limits(ranks, first):
     ranks(epoch_limit, 2, first)
 
 
+def payload_like_a_flag(world):
+    count = 1001
+    salt = call.Call(call.Collective.ALL_REDUCE, torch.int64, count, call.Op.MAX).salt()
+    for knobs in forms(world.device.type):
+        with world.communicator(**knobs) as comm:
+            cases = []
+            for turn in range(8):
+                # A call takes a step for each shot; the words are the flags of the next few steps.
+                flag = call.FIRST_EPOCH + salt + turn * knobs["SHOTS"]
+                words = [(flag + index % 7 + 2**63) % 2**64 - 2**63 for index in range(count + 1)]
+                row = torch.tensor(words, device=world.device)
+                cases.append(Case(world, count, torch.int64, "MAX", inputs=[row[1:], row[:-1]]))
+            for turn, case in enumerate(cases):
+                if world.rank == turn // 2 % 2:
+                    world.delay(0.001)
+                case.run(comm)
+            for turn, case in enumerate(cases):
+                case.check(f"call {turn}")
+
+
+def test_a_payload_equal_to_the_next_flag(ranks):
+    ranks(payload_like_a_flag, 2)
+
+
 def capture(cases, comm):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -28,7 +28,6 @@ def warm_communicator(world, timeout=TIMEOUT, **knobs):
 def expect_failure(world, comm, culprit, count=8, dtype=torch.float32, op="SUM", within=TIMEOUT):
     """The call fails in time, says why and leaves no plausible result. Later calls fail too."""
     x = torch.ones(count, dtype=dtype, device=world.device)
-    comm._describe(x)  # compiles the kernel before the clock starts
     start = time.monotonic()
     with pytest.raises(flagline.CollectiveError) as caught:
         comm.all_reduce(x, getattr(ReduceOp, op))

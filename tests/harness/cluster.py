@@ -5,13 +5,19 @@ import signal
 
 import torch
 
+from flagline.collectives.knobs import read_knobs
+from flagline.kernels.compiler import compile_cubins
 from flagline.kernels.protocol.call import MAX_RANKS
+from flagline.kernels.protocol.library import sources
 from flagline.launch.mps import handling_signals, private_mps
 from harness.pool import Pool
 
 
 def _start(world):
-    """Entering the world makes the rank's CUDA context."""
+    """Make the CUDA contexts, and compile for every group size, all at once: both are slow."""
+    if world.cuda:
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        compile_cubins(list(sources(max(2, world.rank + 1)).values()), arch, read_knobs().cache_dir)
 
 
 class Cluster:
@@ -35,8 +41,7 @@ class Cluster:
             self.release(device)
         if device not in self._pools:
             self._pools[device] = Pool(device, self.environ(device))
-            # Contexts are slow to make, so make them all at once.
-            self._pools[device].run(_start, MAX_RANKS, backend=None)
+            self._pools[device].run(_start, MAX_RANKS, backend=None, limit=300)
         return self._pools[device]
 
     def release(self, device):
