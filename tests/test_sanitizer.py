@@ -36,7 +36,7 @@ def run_rank(rank, store_path):
             for count, dtype, offset, in_place in CALLS:
                 # The host does the rest, since memcheck is slow to instrument torch's kernels.
                 inputs = make_inputs(world.seed(), RANKS, offset + count, dtype, "cpu")
-                x = inputs[rank].to(world.device)[offset:]
+                x = inputs[rank].to(world.device, copy=True)[offset:]
                 got = comm.all_reduce(x, out=None if in_place else torch.empty_like(x))
                 comm.synchronize()
                 problem = difference(got.cpu(), reduce(inputs)[offset:])
