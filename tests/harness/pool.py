@@ -77,6 +77,7 @@ def _serve(pipe, environ):
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _run_job(pipe, pipe.recv())
+            gc.collect()  # or a test's groups and graphs could be destroyed inside the next
 
 
 class Pool:
@@ -89,6 +90,9 @@ class Pool:
         self._grace = TIMEOUTS[device] + 5
         self._processes, self._pipes = [], []
         self._lost = set()
+        # It outlives the workers: a FileStore's destructor hangs if its folder goes meanwhile.
+        self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
+        self._jobs = 0
 
     def run(self, function, size, *args, backend="gloo", lost=(), limit=90):
         """Call `function(world, *args)` on each rank, and return the results in rank order.
@@ -101,11 +105,12 @@ class Pool:
             self._start_worker()
         self._lost.update(lost)
         self.broken = True  # stays so if this call is interrupted
-        with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
-            for rank in range(size):
-                place = (rank, size, self.device, os.path.join(folder, "store"))
-                self._pipes[rank].send(pickle.dumps((function, args, backend, place)))
-            results, problems, sound = self._collect(set(range(size)) - self._lost, limit)
+        self._jobs += 1
+        store_path = os.path.join(self._folder.name, f"store-{self._jobs}")
+        for rank in range(size):
+            place = (rank, size, self.device, store_path)
+            self._pipes[rank].send(pickle.dumps((function, args, backend, place)))
+        results, problems, sound = self._collect(set(range(size)) - self._lost, limit)
         self.broken = not sound or bool(lost)
         if problems:
             report = (f"--- rank {rank} of {size}: {text}" for rank, text in problems)
@@ -172,3 +177,4 @@ class Pool:
             process.kill()
             process.join(10)
         self._processes, self._pipes = [], []
+        self._folder.cleanup()
