@@ -32,8 +32,7 @@ __device__ __forceinline__ void one_shot(const Launch& launch) {
   for_chunks<Link>(launch, total, chunk, [&](Link& link, u64 at) {
     const Span source = Span::of(launch.source, total, at, chunk);
     const Span destination = Span::of(launch.destination, total, at, chunk);
-    return share(link, source) && link.end_step() &&
-           reduce<Reducer, Route::kShared, false>(link, source, destination);
+    return share(link, source) && reduce<Reducer, Route::kShared, false>(link, source, destination);
   });
 }
 
@@ -47,20 +46,9 @@ __device__ __forceinline__ void two_shot(const Launch& launch) {
     const Span destination = Span::of(launch.destination, total, at, chunk);
     const auto input = [&](int rank) { return source.slice(rank * piece, piece); };
     const auto output = [&](int rank) { return destination.slice(rank * piece, piece); };
-#ifdef X_PREFETCH
-    const auto ahead = [&] {
-      if constexpr (Link::kStreaming) {
-      const Span next = Span::of(launch.source, total, at + u64{Link::Team::count()} * chunk, chunk);
-      for (int i = Link::Team::thread() * 128; i < next.bytes; i += Link::Team::kThreads * 128) prefetch_l2(next.base + i);
-      }
-      return true;
-    };
-#else
-    const auto ahead = [] { return true; };
-#endif
-    return scatter(link, input) && link.end_step() &&
-           reduce<Reducer, Route::kEach, true>(link, input(launch.rank), output(launch.rank)) && ahead() &&
-           link.end_step() && gather<Route::kShared>(link, output);
+    return scatter(link, input) &&
+           reduce<Reducer, Route::kEach, true>(link, input(launch.rank), output(launch.rank)) &&
+           gather<Route::kShared>(link, output);
   });
 }
 

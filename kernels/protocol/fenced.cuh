@@ -52,23 +52,28 @@ class Fenced : public Channel<Team<kTeamThreads>> {
     put<Route::kShared>(0, first, count, tile);
   }
 
-  __device__ __forceinline__ bool end_step() {
+  // The first half of the barrier. Work that touches no slot can go between the halves.
+  __device__ __forceinline__ void end_step() {
     Team::all(true);
-    bool ok = true;
-    if (const int lane = Team::thread(); lane < 32) {
-      const u64 flag = epoch_ + launch.salt;
-      const u32 bank = epoch_ & 1, sender = launch.rank_of(lane);
-      if (lane < kPeers) store_release(&control(launch.front(lane)).flags[bank][launch.rank], flag);
-      ok = this->wait([&] {
-        const bool late = lane < kPeers && load_acquire(&control(launch.front()).flags[bank][sender]) != flag;
-        return late ? 1u << sender : 0;
-      });
+    if (const int peer = Team::thread(); peer < kPeers) {
+      store_release(&control(launch.front(peer)).flags[epoch_ & 1][launch.rank], epoch_ + launch.salt);
     }
     ++epoch_;
-    return Team::all(ok);
   }
 
-  __device__ bool await(int, int) const { return true; }
+  // The second half, before the first read of the step.
+  __device__ __forceinline__ bool await(int first, int) const {
+    if (first != 0) return true;
+    bool ok = true;
+    if (const int peer = Team::thread(); peer < 32) {
+      const u32 sender = launch.rank_of(peer);
+      const u64* flag = &control(launch.front()).flags[(epoch_ - 1) & 1][sender];
+      ok = this->wait([&] {
+        return peer < kPeers && load_acquire(flag) != epoch_ - 1 + launch.salt ? 1u << sender : 0;
+      });
+    }
+    return Team::all(ok);
+  }
 
   template <Route kRoute>
   __device__ __forceinline__ void get(int peer, int first, int count, Tile& tile) const {

@@ -60,10 +60,7 @@ class Ll128 : public Channel<Team<32>> {
     for (int peer = 0; peer < kPeers; ++peer) put<Route::kShared>(peer, first, count, tile);
   }
 
-  __device__ bool end_step() {
-    ++epoch_;
-    return true;
-  }
+  __device__ void end_step() { ++epoch_; }
 
   // Each lane watches other lines, so one round trip covers every peer.
   __device__ __forceinline__ bool await(int first, int count) const {

@@ -14,6 +14,7 @@ template <class Link>
 struct Window {
   int first;
   int count;
+  bool last;
 
   __device__ Span of(const Span& piece) const {
     return piece.slice(first * Link::kUnitBytes, count * Link::kUnitBytes);
@@ -26,7 +27,8 @@ __device__ __forceinline__ bool for_windows(const Link& link, Body body) {
   int first = 0;
 #pragma unroll 1
   do {
-    if (!body(Window<Link>{first, Link::kUnits == 1 ? 1 : min(units - first, Link::kUnits)})) return false;
+    const int count = Link::kUnits == 1 ? 1 : min(units - first, Link::kUnits);
+    if (!body(Window<Link>{first, count, first + count == units})) return false;
     first += Link::kUnits;
   } while (first < units);
   return true;
@@ -46,6 +48,7 @@ __device__ __forceinline__ bool scatter(Link& link, Pieces piece) {
     for (int peer = 0; peer < kPeers; ++peer) {
       link.template put<Route::kEach>(peer, window.first, window.count, tiles[peer]);
     }
+    if (window.last) link.end_step();
     return true;
   });
 }
@@ -58,6 +61,7 @@ __device__ __forceinline__ bool share(Link& link, const Span& piece) {
     window.of(piece).template load<Link>(tile);
     if (!link.ready()) return false;
     link.share(window.first, window.count, tile);
+    if (window.last) link.end_step();
     return true;
   });
 }
@@ -111,7 +115,10 @@ __device__ __forceinline__ bool reduce(Link& link, const Span& own, const Span& 
       for (int r = 1; r < kRanks; ++r) partial = Reducer::combine(call, partial, from(r));
       tile[i] = Reducer::finish(call, partial);
     }
-    if constexpr (kShare) link.share(window.first, window.count, tile);
+    if constexpr (kShare) {
+      link.share(window.first, window.count, tile);
+      if (window.last) link.end_step();  // the store below then hides the flag's flight
+    }
     window.of(result).template store<Link>(tile);
     return true;
   });
