@@ -14,7 +14,7 @@ from types import FrameType
 
 CONTROL = "nvidia-cuda-mps-control"
 _START_SECONDS = 30
-_QUIT_SECONDS = 120
+_QUIT_SECONDS = 30
 # The daemon's Unix sockets live in the pipe folder, and a socket's path holds 107 bytes.
 _LONGEST_TEMP_ROOT = 50
 

@@ -39,9 +39,11 @@ def start_ranks(
         endings = Path(folder, "endings")
         variables = {**_defaults(count), **(variables or {})}
         if mps:
-            variables |= stack.enter_context(private_mps())
+            # Only the ranks get these. torch's launcher starts CUDA in this process, and the daemon
+            # would not quit while this process was its client.
+            clients = [f"{name}={value}" for name, value in stack.enter_context(private_mps()).items()]
             keep = [sys.executable, "-I", "-S", keeper.__file__, str(endings), str(grace)]
-            command = keep + command
+            command = [*keep, "env", *clients, *command]
         with environment(variables):
             failure = _launch(command, count, folder)
         if failure and endings.exists():
