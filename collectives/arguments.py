@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ def op_kind(op: ReduceOp) -> OpKind:
     if isinstance(op, OpKind):
         return op
     if isinstance(op, dist.ReduceOp):
-        return op.op
+        return cast(OpKind, op.op)  # type: ignore[attr-defined]
     raise TypeError(f"op={op!r} must be a torch.distributed.ReduceOp, such as ReduceOp.SUM")
 
 
@@ -90,6 +90,24 @@ def check_like(out: torch.Tensor, tensor: torch.Tensor) -> None:
 def is_direct(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory holds its values, in order."""
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether any object is an ordinary tensor that an engine can take as it is."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and is_direct(tensor)
+        and not tensor.is_nested
+    )
+
+
+def is_plain_twin(out: torch.Tensor, tensor: torch.Tensor) -> bool:
+    return (
+        is_plain(out)
+        and (out.shape, out.dtype, out.device) == (tensor.shape, tensor.dtype, tensor.device)
+        and not overlap(out, tensor)
+    )
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

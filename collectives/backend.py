@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from flagline.collectives.communicator import Communicator
 
@@ -17,8 +18,9 @@ NAME = "flagline"
 class Done(dist.Work):
     """A call that is complete, or queued on the stream that was current."""
 
-    def __init__(self, tensors: list[torch.Tensor]):
+    def __init__(self, communicator: Communicator, tensors: list[torch.Tensor]):
         super().__init__()
+        self._communicator = communicator
         self._tensors = tensors
         self._event = None
         if tensors and tensors[0].is_cuda:
@@ -26,6 +28,7 @@ class Done(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if self._event is not None:
+            self._communicator._check()
             torch.cuda.current_stream(self._tensors[0].device).wait_event(self._event)
         return True
 
@@ -46,8 +49,8 @@ class FlaglineGroup(dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta):
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+    def __init__(self, store: Store, rank: int, size: int, timeout: datetime.timedelta):
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.options = types.SimpleNamespace(_timeout=timeout)
         self._name = ""
         self._communicator = Communicator._from_store(store, rank, size, timeout)
@@ -56,11 +59,11 @@ class FlaglineGroup(dist.ProcessGroup):
         opts = opts or dist.AllreduceOptions()
         for tensor in tensors:
             self._communicator.all_reduce(tensor, opts.reduceOp.op)
-        return Done(tensors) if opts.asyncOp else None
+        return Done(self._communicator, tensors) if opts.asyncOp else None
 
-    def barrier(self, opts: Any = None) -> Done:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Done:
         self._communicator.barrier()
-        return Done([])
+        return Done(self._communicator, [])
 
     def shutdown(self) -> None:
         self._communicator.close()

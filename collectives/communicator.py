@@ -10,6 +10,7 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from flagline.collectives import arguments, startup
 from flagline.collectives.arguments import OpKind, ReduceOp
@@ -48,14 +49,14 @@ class Communicator:
 
     @classmethod
     def _from_store(
-        cls, store: dist.Store, rank: int, size: int, timeout: float | datetime.timedelta
+        cls, store: Store, rank: int, size: int, timeout: float | datetime.timedelta
     ) -> Self:
         self = cls.__new__(cls)
         self._start(store, rank, size, timeout)
         return self
 
     def _start(
-        self, store: dist.Store, rank: int, size: int, timeout: float | datetime.timedelta
+        self, store: Store, rank: int, size: int, timeout: float | datetime.timedelta
     ) -> None:
         self.rank = rank
         self.size = size
@@ -83,13 +84,14 @@ class Communicator:
 
         A CUDA call is queued on the current stream; a CPU call returns when it is complete.
         """
-        if out is None and type(tensor) is torch.Tensor and type(op) is OpKind:
+        result = tensor if out is None else out
+        if type(op) is OpKind and arguments.is_plain(tensor):
             # A call seen before has passed every check that its key covers.
             key = (Collective.ALL_REDUCE, tensor.device, tensor.dtype, tensor.numel(), op)
             prepared = self._prepared.get(key)
-            if prepared and tensor.layout is torch.strided and arguments.is_direct(tensor):
-                prepared.run(tensor, tensor)
-                return tensor
+            if prepared and (result is tensor or arguments.is_plain_twin(result, tensor)):
+                prepared.run(tensor, result)
+                return result
         source = destination = arguments.plain(tensor, "tensor")
         if out is not None:
             destination = arguments.plain(out, "out")
@@ -102,7 +104,7 @@ class Communicator:
         arguments.check_writable(destination, "tensor" if out is None else "out")
         prepared = self._prepare_reduction(Collective.ALL_REDUCE, source, source.numel(), op)
         arguments.run_staged(prepared.run, source, destination)
-        return tensor if out is None else out
+        return result
 
     def barrier(self) -> None:
         """Return once every rank has called it, and has finished its queued CUDA calls."""
@@ -128,6 +130,11 @@ class Communicator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check(self) -> None:
+        """Raise if a call is already known to have failed."""
+        if not self._unusable:
+            self._ranks.check()
 
     def _abort(self) -> None:
         """Make the waits of every rank give up now, and close."""

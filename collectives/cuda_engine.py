@@ -126,14 +126,15 @@ class CudaEngine:
         size = len(self._exchange.members)
         choice = tiers.choose_cuda(call, size, self._knobs, self._link >= Link.NVLINK)
         share = call.nbytes if choice.shots == 1 else -(-call.nbytes // size)
-        grid = self._layout.grid(choice.tier, share)
+        kernel, inline = self._library.kernel(call, *choice)
+        grid = self._layout.grid(choice.tier, share, inline)
         launcher = driver.Launcher(
             device.index,
-            self._library.kernel(call, *choice),
+            kernel,
             grid.blocks,
             grid.threads,
             self._parameter(self._scratch, call, choice.tier, grid.units),
-            early=False,
+            early=self._library.launches_early,
         )
         return Prepared(self._runner(call, launcher), str(choice), grid.blocks)
 

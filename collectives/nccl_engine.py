@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ class NcclEngine:
     def __init__(self, exchange: Exchange):
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = datetime.timedelta(seconds=exchange.timeout)
-        self._backend = dist.ProcessGroupNCCL(
+        self._backend: Any = dist.ProcessGroupNCCL(
             exchange.store, exchange.index, len(exchange.members), options
         )
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import datetime
 import importlib.metadata
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from flagline.collectives.knobs import Knobs, read_knobs
 from flagline.ipc import topology
@@ -19,14 +20,14 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
         if not dist.is_initialized():
             raise ValueError("no process group: call torch.distributed.init_process_group first")
         group = dist.group.WORLD
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    if group == cast(object, dist.GroupMember.NON_GROUP_MEMBER):
         raise ValueError("this rank is not a member of the group")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group={group!r} must be a torch.distributed process group or None")
     return group
 
 
-def group_store(group: dist.ProcessGroup) -> dist.Store:
+def group_store(group: dist.ProcessGroup) -> Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 

@@ -10,7 +10,7 @@ from flagline.kernels.protocol.tier import Tier
 
 # By group size, the largest all-reduce that takes one shot. Two ranks send the same bytes either
 # way; more ranks send n/2 times as many in one shot, which only pays while latency dominates.
-_CUDA_ONE_SHOT_BYTES = {2: 2 << 20, 3: 512 << 10, 4: 256 << 10} | dict.fromkeys(
+_CUDA_ONE_SHOT_BYTES = {2: 1 << 20, 3: 256 << 10, 4: 128 << 10} | dict.fromkeys(
     range(5, 9), 64 << 10
 )
 _CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(range(4, 8), 32 << 10)

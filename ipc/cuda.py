@@ -100,6 +100,8 @@ class DeviceScratch:
 
         with contextlib.ExitStack() as temporary, contextlib.ExitStack() as undo:
             undo.callback(self.free)
+            # CUDA forbids freeing memory that a peer still maps.
+            undo.callback(exchange.linger, "unmapped")
             undo.callback(self.unmap)
             entries = exchange.gather(f"making GPU scratch for {purpose}", create)
             exchange.gather(f"mapping the peers' GPU scratch for {purpose}", map_peers)

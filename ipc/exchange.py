@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from flagline.ipc.errors import CollectiveError, name_ranks
 
 # How long a failing rank stays for the others to read why: it may be the store's server.
-_FAREWELL_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
 
 
 class Exchange:
@@ -22,7 +22,7 @@ class Exchange:
     Values are never pickled: whoever can reach the store must not be able to run code here.
     """
 
-    def __init__(self, store: dist.Store, rank: int, members: Sequence[int], timeout: float):
+    def __init__(self, store: Store, rank: int, members: Sequence[int], timeout: float):
         self.store = store
         self.rank = rank
         self.members = list(members)
@@ -31,14 +31,14 @@ class Exchange:
         self._round = 0
 
     @classmethod
-    def fresh(cls, store: dist.Store, rank: int, size: int, timeout: float) -> Exchange:
+    def fresh(cls, store: Store, rank: int, size: int, timeout: float) -> Exchange:
         """An exchange whose keys are new, though a launcher's store outlives its groups."""
         generation = store.add(f"flagline/made/{rank}", 1)
-        return cls(dist.PrefixStore(f"flagline/{generation}", store), rank, range(size), timeout)
+        return cls(PrefixStore(f"flagline/{generation}", store), rank, range(size), timeout)
 
     def branch(self, name: str, members: Sequence[int] | None = None) -> Exchange:
         """An exchange with rounds of its own, among these members or the same ones."""
-        store = dist.PrefixStore(name, self.store)
+        store = PrefixStore(name, self.store)
         branch = Exchange(store, self.rank, members or self.members, self.timeout)
         branch.gone = self.gone
         return branch
@@ -66,15 +66,22 @@ class Exchange:
         failures = [f"rank {r}: {e['error']}" for r, e in entries.items() if "error" in e]
         if not failures:
             return [entries[rank]["value"] for rank in self.members]
-        self._farewell()
+        self.linger("read")
         if isinstance(own_error, ValueError | TypeError):
             raise own_error
         raise CollectiveError(f"failed while {doing}: {'; '.join(failures)}") from own_error
 
     def fail(self, reason: str) -> CollectiveError:
         """The error for a fault that every member has just found in the last round's values."""
-        self._farewell()
+        self.linger("read")
         return CollectiveError(reason)
+
+    def linger(self, point: str) -> None:
+        """After a failure, wait briefly for the members that are still there to get this far."""
+        name = f"{self._round}/{point}"
+        with contextlib.suppress(RuntimeError):
+            self.store.set(f"{name}/{self.rank}", "")
+            self._await(name, _LINGER_SECONDS)
 
     def _swap(self, doing: str, entry: dict[str, Any]) -> dict[int, Any]:
         name = str(self._round)
@@ -90,11 +97,11 @@ class Exchange:
             ) from error
         if missing and not any("error" in e for e in entries.values()):
             if left := [rank for rank in self.gone() if rank in missing]:
-                raise CollectiveError(
-                    f"{name_ranks(left)} exited or closed the group before {doing}"
-                )
+                who = name_ranks(left)
+                raise CollectiveError(f"{who} exited or closed the group before {doing}")
             raise CollectiveError(
-                f"timed out after {self.timeout:g} s waiting for {name_ranks(missing)} while {doing}"
+                f"timed out after {self.timeout:g} s waiting for {name_ranks(missing)} "
+                f"while {doing}"
             )
         return entries
 
@@ -109,9 +116,3 @@ class Exchange:
             if not missing or waited > seconds or any(rank in missing for rank in gone):
                 return missing
             time.sleep(min(0.05, 1e-4 + waited / 20))
-
-    def _farewell(self) -> None:
-        name = f"{self._round}/read"
-        with contextlib.suppress(RuntimeError):
-            self.store.set(f"{name}/{self.rank}", "")
-            self._await(name, _FAREWELL_SECONDS)

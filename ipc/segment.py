@@ -61,7 +61,7 @@ class Segment:
         return {"pid": os.getpid(), "descriptor": self._descriptor, "name": self._name}
 
     def hold(self, index: int) -> None:
-        """Lock one byte until this process closes the segment or ends. A fork does not inherit it."""
+        """Lock one byte until this process closes the segment or ends; forks do not inherit it."""
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
 
     def release(self, index: int) -> None:
@@ -92,7 +92,8 @@ def check_probes(words: Sequence[int], nonce: int, exchange: Exchange, hint: str
     for index, rank in enumerate(exchange.members):
         if words[index] != probe_word(nonce, index, exchange.index):
             raise RuntimeError(
-                f"a test write from rank {rank} did not reach rank {exchange.rank}'s scratch; {hint}"
+                f"a test write from rank {rank} did not reach rank {exchange.rank}'s scratch; "
+                f"{hint}"
             )
 
 

@@ -84,6 +84,8 @@ u32 Exchange::spin(u32 missing) const {
         relax();
       }
     }
+    // Other programs can push two ranks onto one core, where a spin only keeps the peer off it.
+    if (!group_.crowded) sched_yield();
     const double time = now();
     if (deadline == 0) deadline = time + kSpinSeconds;
     if (time >= deadline) return missing;

@@ -12,10 +12,6 @@
 
 #include "protocol/failure.cuh"
 
-#ifndef X_PDL
-#define X_PDL 0
-#endif
-
 namespace flagline {
 
 // The threads of one channel: a warp, or several that share a named barrier.
@@ -66,15 +62,10 @@ class Channel {
   const Launch& launch;
 
   __device__ explicit Channel(const Launch& launch) : launch(launch) {
-#if X_PDL
     await_previous_kernel();
-#endif
-#if X_PDL == 2
-    admit_next_kernel();
-#endif
     if (Team::thread() == 0) {
       epoch_ = exchange_local(&control(launch.front()).epoch, kClaimed);
-      poison_ = load_relaxed(&control(launch.front()).poison);
+      poison_ = u32(load_relaxed(&control(launch.front()).poison));
       if (Team::index() == 0) increment_local(&launch.front().calls);
     }
   }
@@ -120,9 +111,6 @@ class Channel {
       }
     }
     if (__builtin_expect(stall != 0, 0) && posts) store_relaxed(&launch.board.report->missing, 0);
-#if X_PDL == 3
-    admit_next_kernel();
-#endif
     return true;
   }
 
@@ -133,7 +121,7 @@ class Channel {
   static constexpr u64 kPoisoned = kClaimed - 1;
   static constexpr u32 kSpinsBetweenReviews = 4096;  // a millisecond or two
 
-  u64 poison_ = 0;
+  u32 poison_ = 0;
   bool ready_ = false;
 };
 

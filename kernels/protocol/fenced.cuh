@@ -17,7 +17,7 @@
 namespace flagline {
 
 // A unit is one vector from each thread of the team.
-template <int kTeamThreads, int kTileUnits>
+template <int kTeamThreads>
 class Fenced : public Channel<Team<kTeamThreads>> {
   using Base = Channel<Team<kTeamThreads>>;
   using Base::control;
@@ -29,17 +29,15 @@ class Fenced : public Channel<Team<kTeamThreads>> {
   using Base::Base;
   using Base::launch;
 
-  static constexpr int kUnits = kTileUnits;
   static constexpr int kUnitVecs = 1;
   static constexpr int kUnitBytes = kTeamThreads * 16;
-  static constexpr bool kStreaming = true;
-  using Tile = Vec[kUnits];
+  static constexpr bool kStreaming = true;  // the tensors must not push the slots out of L2
 
   // Where this thread's i-th vector lies in a tile of the tensor.
   static __device__ int offset(int i) { return i * kUnitBytes + Team::thread() * 16; }
 
-  template <Route kRoute>
-  __device__ __forceinline__ void put(int peer, int first, int count, const Tile& tile) const {
+  template <Route kRoute, int kUnits>
+  __device__ __forceinline__ void put(int peer, int first, int count, const Vec (&tile)[kUnits]) const {
     u8* scratch = kRoute == Route::kShared ? launch.own : launch.peers[peer];
     u8* to = scratch + (slot(epoch_, launch.rank) + offset(first));
 #pragma unroll
@@ -48,7 +46,8 @@ class Fenced : public Channel<Team<kTeamThreads>> {
     }
   }
 
-  __device__ __forceinline__ void share(int first, int count, const Tile& tile) const {
+  template <int kUnits>
+  __device__ __forceinline__ void share(int first, int count, const Vec (&tile)[kUnits]) const {
     put<Route::kShared>(0, first, count, tile);
   }
 
@@ -59,10 +58,17 @@ class Fenced : public Channel<Team<kTeamThreads>> {
       store_release(&control(launch.front(peer)).flags[epoch_ & 1][launch.rank], epoch_ + launch.salt);
     }
     ++epoch_;
+#ifdef X_JOINED
+    await<1>(0, -1);
+#endif
   }
 
   // The second half, before the first read of the step.
-  __device__ __forceinline__ bool await(int first, int) const {
+  template <int kUnits>
+  __device__ __forceinline__ bool await(int first, int xc) const {
+#ifdef X_JOINED
+    if (xc != -1) return true;
+#endif
     if (first != 0) return true;
     bool ok = true;
     if (const int peer = Team::thread(); peer < 32) {
@@ -75,8 +81,8 @@ class Fenced : public Channel<Team<kTeamThreads>> {
     return Team::all(ok);
   }
 
-  template <Route kRoute>
-  __device__ __forceinline__ void get(int peer, int first, int count, Tile& tile) const {
+  template <Route kRoute, int kUnits>
+  __device__ __forceinline__ void get(int peer, int first, int count, Vec (&tile)[kUnits]) const {
     const u8* scratch = kRoute == Route::kShared ? launch.peers[peer] : launch.own;
     const u8* from = scratch + (slot(epoch_ - 1, launch.rank_of(peer)) + offset(first));
 #pragma unroll
@@ -86,7 +92,8 @@ class Fenced : public Channel<Team<kTeamThreads>> {
     }
   }
 
-  static __device__ void unpack(Tile&) {}
+  template <int kUnits>
+  static __device__ void unpack(Vec (&)[kUnits]) {}
 };
 
 }  // namespace flagline

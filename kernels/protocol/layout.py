@@ -13,8 +13,9 @@ from flagline.kernels.protocol.tier import Tier
 FRONT_BYTES = 1 << 20
 MAX_CHANNELS = 2048  # of each tier
 MAX_BLOCKS = 128
-BLOCK_THREADS = 256
 
+# One bank of one block. Less costs more barriers; more falls out of L2 before it is read.
+_BANK_BYTES = 256 << 10
 _AREA_BYTES = 40 << 20  # the most for one tier, which keeps the whole under 128 MiB
 
 
@@ -51,19 +52,23 @@ def initial_front(first_epoch: int) -> bytes:
 
 
 class Shape(NamedTuple):
-    """A tier's constants. The first three are those of its link type."""
+    """The constants of a tier's link type."""
 
     team_threads: int
     unit_bytes: int  # of the tensor
     wire_bytes: int  # that a unit takes in a slot
-    bank_units: int  # the most in all the slots of one bank of a channel
 
 
 SHAPES = {
-    Tier.LL128: Shape(32, 960, 1024, 32),
-    Tier.WARPSYNC: Shape(32, 512, 512, 32),
-    Tier.BULK: Shape(BLOCK_THREADS, 16 * BLOCK_THREADS, 16 * BLOCK_THREADS, 32),
+    Tier.LL128: Shape(32, 960, 1024),
+    Tier.WARPSYNC: Shape(32, 512, 512),
+    Tier.BULK: Shape(256, 4096, 4096),
 }
+
+
+def block_threads(tier: Tier, ranks: int, inline: bool) -> int:
+    """As in rounds.cuh."""
+    return 512 if inline and ranks > 4 and tier is not Tier.LL128 else 256
 
 
 class Area(NamedTuple):
@@ -86,25 +91,27 @@ class Layout:
     """Fixed by the group's size and its block budget, so it never depends on a call."""
 
     def __init__(self, ranks: int, blocks: int):
+        self.ranks = ranks
         self.blocks = min(blocks, MAX_BLOCKS)
         self.areas: dict[Tier, Area] = {}
         self.nbytes = FRONT_BYTES
+        area_bytes = min(_AREA_BYTES, self.blocks * 2 * _BANK_BYTES)
         for index, (tier, shape) in enumerate(SHAPES.items()):
-            slots = self._channels(shape) * 2 * ranks
-            units = min(shape.bank_units // ranks, _AREA_BYTES // (slots * shape.wire_bytes))
-            self.areas[tier] = Area(index * MAX_CHANNELS, self.nbytes, units * shape.wire_bytes)
-            self.nbytes += slots * units * shape.wire_bytes
+            slots = self._channels(tier, inline=True) * 2 * ranks
+            slot_bytes = area_bytes // slots // shape.wire_bytes * shape.wire_bytes
+            self.areas[tier] = Area(index * MAX_CHANNELS, self.nbytes, slot_bytes)
+            self.nbytes += slots * slot_bytes
 
-    def grid(self, tier: Tier, nbytes: int) -> Grid:
+    def grid(self, tier: Tier, nbytes: int, inline: bool) -> Grid:
         """Spread `nbytes` for each peer over as many channels as can help, in even rounds."""
         shape = SHAPES[tier]
         total = max(1, _ceil_div(nbytes, shape.unit_bytes))
-        each = _ceil_div(total, self._channels(shape))
+        each = _ceil_div(total, self._channels(tier, inline))
         rounds = _ceil_div(each, self.areas[tier].slot_bytes // shape.wire_bytes)
         units = _ceil_div(each, rounds)
         channels = _ceil_div(total, units * rounds)
         blocks = min(channels, self.blocks)
         return Grid(blocks, _ceil_div(channels, blocks) * shape.team_threads, units)
 
-    def _channels(self, shape: Shape) -> int:
-        return self.blocks * (BLOCK_THREADS // shape.team_threads)
+    def _channels(self, tier: Tier, inline: bool) -> int:
+        return self.blocks * block_threads(tier, self.ranks, inline) // SHAPES[tier].team_threads

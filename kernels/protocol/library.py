@@ -48,16 +48,17 @@ class Library:
         self._probe = driver.load_kernel(device, cubins.pop("probe"), "write_word")
         self._kernels = {
             (reducer, tier, shots): driver.load_kernel(
-                device, cubin, f"all_reduce_{tier.value}_{shots}"
+                device, cubin, f"all_reduce_{shots}_{tier.value}"
             )
             for reducer, cubin in cubins.items()
             for tier in Tier
             for shots in (1, 2)
         }
 
-    def kernel(self, call: Call, tier: Tier, shots: int) -> Any:
+    def kernel(self, call: Call, tier: Tier, shots: int) -> tuple[Any, bool]:
+        """The kernel, and whether its reducer is inline."""
         reducer = _FLOAT_SUMS.get(call.dtype, _ANY) if call.op in (Op.SUM, Op.AVG) else _ANY
-        return self._kernels[reducer, tier, shots]
+        return self._kernels[reducer, tier, shots], reducer != _ANY
 
     def write_word(self, address: int, value: int, stream: int) -> None:
         driver.Launcher(self._device, self._probe, 1, 1, Probe(address, value))(stream)

@@ -18,14 +18,11 @@ namespace flagline {
 
 // A unit is two stores of a warp: eight lines that carry 60 of the tensor's vectors. The last lane
 // of each line has room for half a vector, and so sends one vector in two halves.
-template <int kTileUnits>
 class Ll128 : public Channel<Team<32>> {
  public:
-  static constexpr int kUnits = kTileUnits;
   static constexpr int kUnitVecs = 2;
   static constexpr int kUnitBytes = 960;
   static constexpr bool kStreaming = false;
-  using Tile = Vec[kUnits * kUnitVecs];
 
   using Channel::Channel;
 
@@ -36,12 +33,12 @@ class Ll128 : public Channel<Team<32>> {
     return i / 2 * kUnitBytes + (i % 2 ? second : lane * 16);
   }
 
-  template <Route kRoute>
-  __device__ __forceinline__ void put(int peer, int first, int count, const Tile& tile) const {
+  template <Route kRoute, int kVecs>
+  __device__ __forceinline__ void put(int peer, int first, int count, const Vec (&tile)[kVecs]) const {
     const u64 flag = epoch_ + launch.salt;
     u8* to = launch.peers[peer] + (slot(epoch_, launch.rank) + first * kWireBytes + Team::thread() * 16);
 #pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
+    for (int u = 0; u < kVecs / 2; ++u) {
       if (u < count) {
         Vec a = tile[2 * u], b = tile[2 * u + 1];
         if (holds_flag()) {
@@ -55,7 +52,8 @@ class Ll128 : public Channel<Team<32>> {
     }
   }
 
-  __device__ __forceinline__ void share(int first, int count, const Tile& tile) const {
+  template <int kVecs>
+  __device__ __forceinline__ void share(int first, int count, const Vec (&tile)[kVecs]) const {
 #pragma unroll
     for (int peer = 0; peer < kPeers; ++peer) put<Route::kShared>(peer, first, count, tile);
   }
@@ -63,11 +61,12 @@ class Ll128 : public Channel<Team<32>> {
   __device__ void end_step() { ++epoch_; }
 
   // Each lane watches other lines, so one round trip covers every peer.
+  template <int kUnits>
   __device__ __forceinline__ bool await(int first, int count) const {
     constexpr int kPolls = (kPeers * kUnits + 3) / 4;
     const u64 flag = epoch_ - 1 + launch.salt;
     const int lane = Team::thread();
-    return wait([&] {
+    const bool arrived = wait([&] {
       u64 seen[kPolls];
       u32 missing = 0;
 #pragma unroll
@@ -85,22 +84,26 @@ class Ll128 : public Channel<Team<32>> {
       }
       return missing;
     });
+    // The peers' blocks are resident now, so the next kernel's cannot take their room on a shared GPU.
+    admit_next_kernel();
+    return arrived;
   }
 
   // Loads the lines as they are; `unpack` follows once all the peers' loads are in flight.
-  template <Route kRoute>
-  __device__ __forceinline__ void get(int peer, int first, int count, Tile& tile) const {
+  template <Route kRoute, int kVecs>
+  __device__ __forceinline__ void get(int peer, int first, int count, Vec (&tile)[kVecs]) const {
     const u8* from = launch.own + (slot(epoch_ - 1, launch.rank_of(peer)) + first * kWireBytes + Team::thread() * 16);
 #pragma unroll
-    for (int i = 0; i < kUnits * 2; ++i) {
+    for (int i = 0; i < kVecs; ++i) {
       tile[i] = {};
       if (i / 2 < count) tile[i] = load_vec_relaxed(from + i * 512);
     }
   }
 
-  static __device__ __forceinline__ void unpack(Tile& tile) {
+  template <int kVecs>
+  static __device__ __forceinline__ void unpack(Vec (&tile)[kVecs]) {
 #pragma unroll
-    for (int u = 0; u < kUnits; ++u) {
+    for (int u = 0; u < kVecs / 2; ++u) {
       if (holds_flag()) {
         tile[2 * u].word[2] = tile[2 * u + 1].word[0];
         tile[2 * u].word[3] = tile[2 * u + 1].word[1];

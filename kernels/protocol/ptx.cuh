@@ -7,12 +7,6 @@
 #ifndef X_SCOPE
 #define X_SCOPE "sys"
 #endif
-#ifndef X_LD
-#define X_LD ""
-#endif
-#ifndef X_ST
-#define X_ST ""
-#endif
 
 namespace flagline {
 
@@ -41,11 +35,11 @@ struct alignas(16) Vec {
   }
 
 FLAGLINE_LOAD_VEC(load_vec, "ld.global")
-FLAGLINE_LOAD_VEC(load_vec_once, "ld.global" X_LD)
+FLAGLINE_LOAD_VEC(load_vec_once, "ld.global.cs")
 FLAGLINE_LOAD_VEC(load_vec_past_l1, "ld.global.cg")
 FLAGLINE_LOAD_VEC(load_vec_relaxed, "ld.relaxed.sys.global")
 FLAGLINE_STORE_VEC(store_vec, "st.global")
-FLAGLINE_STORE_VEC(store_vec_once, "st.global" X_ST)
+FLAGLINE_STORE_VEC(store_vec_once, "st.global.cs")
 FLAGLINE_STORE_VEC(store_vec_relaxed, "st.relaxed.sys.global")
 
 #undef FLAGLINE_LOAD_VEC
@@ -83,10 +77,6 @@ __device__ __forceinline__ u64 exchange_local(u64* at, u64 value) {
 
 __device__ __forceinline__ void increment_local(u64* at) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(at) : "memory");
-}
-
-__device__ __forceinline__ void prefetch_l2(const u8* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
 __device__ __forceinline__ u64 now_ns() {

@@ -67,6 +67,7 @@ __device__ __forceinline__ Partial average_floats(Partial p) {
 // SUM and AVG of fp16, bf16 or fp32: the calls whose speed matters most.
 template <Dtype kDtype>
 struct FloatSum {
+  static constexpr bool kInline = true;
   static constexpr int kCount = kDtype == Dtype::kFloat32 ? 4 : 8;
 
   static __device__ __forceinline__ Partial start(const Call&, const Vec& v) { return widen<kDtype>(v); }
@@ -94,6 +95,8 @@ struct FloatSum {
 
 // Every other pair of dtype and op, chosen at run time so that all of them share one set of kernels.
 struct AnyReduction {
+  static constexpr bool kInline = false;
+
   static __device__ __forceinline__ Partial start(const Call& call, const Vec& v) { return widen_any(call.dtype, v); }
 
   static __device__ __forceinline__ Partial combine(const Call& call, const Partial& p, const Vec& v) {

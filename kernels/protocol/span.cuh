@@ -5,10 +5,12 @@
 
 namespace flagline {
 
-// The two ragged accesses are out of line so that the aligned path stays short.
+// Up to 16 bytes at any address. Calls, not inline code, since there would be dozens of copies.
 __device__ __noinline__ Vec load_ragged(const u8* from, int bytes) {
+  const u64 address = reinterpret_cast<u64>(from);
+  if (bytes >= 16 && address % 16 == 0) return load_vec(from);
   Vec v{};
-  if (bytes >= 16 && reinterpret_cast<u64>(from) % 4 == 0) {
+  if (bytes >= 16 && address % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) v.word[i] = reinterpret_cast<const u32*>(from)[i];
   } else {
@@ -21,7 +23,10 @@ __device__ __noinline__ Vec load_ragged(const u8* from, int bytes) {
 }
 
 __device__ __noinline__ void store_ragged(u8* to, int bytes, Vec v) {
-  if (bytes >= 16 && reinterpret_cast<u64>(to) % 4 == 0) {
+  const u64 address = reinterpret_cast<u64>(to);
+  if (bytes >= 16 && address % 16 == 0) {
+    store_vec(to, v);
+  } else if (bytes >= 16 && address % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(to)[i] = v.word[i];
   } else {
@@ -37,50 +42,42 @@ __device__ __noinline__ void store_ragged(u8* to, int bytes, Vec v) {
 struct Span {
   u8* base;
   int bytes;  // zero or less when empty
-  int whole;  // the leading bytes that aligned 16-byte accesses cover
 
   // At most `most` bytes from `at`, in a tensor of `total` bytes.
   static __device__ Span of(const u8* tensor, u64 total, u64 at, int most) {
-    u8* base = const_cast<u8*>(tensor) + at;
     const int bytes = at < total ? static_cast<int>(min(total - at, u64(most))) : 0;
-    return {base, bytes, reinterpret_cast<u64>(base) % 16 == 0 ? bytes & ~15 : 0};
+    return {const_cast<u8*>(tensor) + at, bytes};
   }
 
-  // Both arguments are multiples of 16.
-  __device__ Span slice(int at, int most) const {
-    return {base + at, min(bytes - at, most), min(whole - at, most)};
-  }
+  __device__ Span slice(int at, int most) const { return {base + at, min(bytes - at, most)}; }
 
-  // Fills v[i] from Map::offset(i), with zeros past the end.
-  template <class Map, int kVecs>
+  // Fills v[i] from Map::offset(i), with zeros past the end. Without kRagged, the span must start
+  // and end on multiples of 16.
+  template <class Map, bool kRagged, int kVecs>
   __device__ __forceinline__ void load(Vec (&v)[kVecs]) const {
 #pragma unroll
     for (int i = 0; i < kVecs; ++i) {
       v[i] = {};
-      const int at = Map::offset(i);
-      if (at < whole) v[i] = Map::kStreaming ? load_vec_once(base + at) : load_vec(base + at);
-    }
-    if (__builtin_expect(bytes > max(whole, 0), 0)) {
-#pragma unroll
-      for (int i = 0; i < kVecs; ++i) {
-        const int at = Map::offset(i);
-        if (at >= whole && at < bytes) v[i] = load_ragged(base + at, bytes - at);
+      if (const int at = Map::offset(i); at < bytes) {
+        if constexpr (kRagged) {
+          v[i] = load_ragged(base + at, bytes - at);
+        } else {
+          v[i] = Map::kStreaming ? load_vec_once(base + at) : load_vec(base + at);
+        }
       }
     }
   }
 
-  template <class Map, int kVecs>
+  template <class Map, bool kRagged, int kVecs>
   __device__ __forceinline__ void store(const Vec (&v)[kVecs]) const {
 #pragma unroll
     for (int i = 0; i < kVecs; ++i) {
-      const int at = Map::offset(i);
-      if (at < whole) Map::kStreaming ? store_vec_once(base + at, v[i]) : store_vec(base + at, v[i]);
-    }
-    if (__builtin_expect(bytes > max(whole, 0), 0)) {
-#pragma unroll
-      for (int i = 0; i < kVecs; ++i) {
-        const int at = Map::offset(i);
-        if (at >= whole && at < bytes) store_ragged(base + at, bytes - at, v[i]);
+      if (const int at = Map::offset(i); at < bytes) {
+        if constexpr (kRagged) {
+          store_ragged(base + at, bytes - at, v[i]);
+        } else {
+          Map::kStreaming ? store_vec_once(base + at, v[i]) : store_vec(base + at, v[i]);
+        }
       }
     }
   }

@@ -1,0 +1,85 @@
+// Deals a call's bytes out to the channels, and picks the variant of the code for each round.
+#pragma once
+
+#include "protocol/fenced.cuh"
+#include "protocol/ll128.cuh"
+#include "protocol/steps.cuh"
+
+namespace flagline {
+
+// A link, its block size, and how many vectors a thread may have in flight. A block takes at most
+// half an SM's registers, so that two groups can run at once. layout.py mirrors the sizes.
+template <class LinkType, int kBlockThreads, int kVecs>
+struct Tier {
+  using Link = LinkType;
+  static constexpr int kThreads = kBlockThreads;
+  static constexpr int kFit = kVecs / (kRanks * Link::kUnitVecs);
+  static constexpr int kWideUnits = kFit > 1 ? kFit : 1;
+};
+
+// With many ranks a window is one unit, and more threads put more bytes in flight. A reducer that
+// is not inline needs too many registers for that, and gains little from a wide window.
+template <bool kInline>
+struct Tiers {
+  static constexpr int kVecs = kInline ? 16 : 1;
+  static constexpr int kFencedThreads = kInline && kRanks > 4 ? 512 : 256;
+  static constexpr int kFencedVecs = kVecs * 256 / kFencedThreads;
+
+  using Ll128 = Tier<flagline::Ll128, 256, kVecs>;
+  using Warpsync = Tier<Fenced<32>, kFencedThreads, kFencedVecs>;
+  using Bulk = Tier<Fenced<256>, kFencedThreads, kFencedVecs>;
+};
+
+template <class Team>
+__device__ __noinline__ void fill_with_nan(u8* to, u64 total, u64 chunk) {
+  for (u64 at = Team::index() * chunk; at < total; at += Team::count() * chunk) {
+    const u64 end = min(at + chunk, total);
+#pragma unroll 1
+    for (u64 i = at + Team::thread(); i < end; i += Team::kThreads) to[i] = 0xff;
+  }
+}
+
+// Runs round(steps, offset) for each of this channel's chunks of `total` bytes. Channel 0 runs even
+// when there are no bytes, so that the ranks still check each other's call.
+//
+// A small call runs its code once, so fetching instructions is much of its time. It gets a variant
+// with nothing to jump over: no ragged accesses, and a window of one unit.
+template <class Tier, class Round>
+__device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int chunk, Round round) {
+  using Link = typename Tier::Link;
+  using Team = typename Link::Team;
+  u64 at = u64{Team::index()} * chunk;
+  if (at >= total && at != 0) return;
+  Link link(launch);
+  const u64 addresses = reinterpret_cast<u64>(launch.source) | reinterpret_cast<u64>(launch.destination);
+#pragma unroll 1
+  do {
+    bool ok;
+    if (addresses % 16 != 0 || (total % 16 != 0 && at + chunk > total)) {
+      ok = round(Steps<Link, 1, true>{link}, at);
+    } else if (Tier::kWideUnits == 1 || (!Link::kStreaming && launch.units == 1)) {
+      ok = round(Steps<Link, 1, false>{link}, at);
+    } else {
+      ok = round(Steps<Link, Tier::kWideUnits, false>{link}, at);
+    }
+    if (!ok) {
+      if (launch.call.dtype <= Dtype::kFloat64) fill_with_nan<Team>(launch.destination, total, chunk);
+      return;
+    }
+    at += u64{Team::count()} * chunk;
+  } while (at < total);
+  link.release();
+}
+
+// Defines name_ll128, name_warpsync and name_bulk, which run body<Tier>(launch).
+#define FLAGLINE_KERNEL(name, body, tier)                                                    \
+  extern "C" __global__ void __launch_bounds__(tier::kThreads, 2)                            \
+      name(const __grid_constant__ Launch launch) {                                          \
+    body<tier>(launch);                                                                      \
+  }
+#define FLAGLINE_KERNELS(name, body, tiers)              \
+  FLAGLINE_KERNEL(name##_ll128, body, tiers::Ll128)       \
+  FLAGLINE_KERNEL(name##_warpsync, body, tiers::Warpsync) \
+  FLAGLINE_KERNEL(name##_bulk, body, tiers::Bulk)
+
+}  // namespace flagline

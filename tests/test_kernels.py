@@ -1,0 +1,88 @@
+"""What can be known of the kernels with no GPU: they compile, do not spill, and match the host."""
+
+import ctypes
+import itertools
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from flagline.kernels import compiler
+from flagline.kernels.protocol import call, layout, library
+from flagline.kernels.protocol.tier import Tier
+
+SIZES = range(2, call.MAX_RANKS + 1)
+
+
+@pytest.mark.parametrize("ranks", SIZES)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel_compiles_with_no_spills(arch, ranks):
+    sources = library.sources(ranks)
+    with ThreadPoolExecutor() as pool:
+        built = pool.map(lambda source: compiler.compile_with_log(source, arch), sources.values())
+    for name, (cubin, log) in zip(sources, built, strict=True):
+        assert cubin.startswith(b"\x7fELF")
+        spills = re.findall(r"properties for (\S+)\n.*?(\d+) bytes spill stores", log)
+        assert spills, f"no resource report for {name}"
+        assert [kernel for kernel, size in spills if size != "0"] == [], name
+        assert "warning" not in log
+
+
+def mirrored_facts(ranks):
+    """C++ expressions, each with the value that the Python side assumes."""
+    for struct in (layout.Launch, call.Report):
+        name = struct.__name__
+        yield f"sizeof({name})", ctypes.sizeof(struct)
+        for field, _ in struct._fields_:
+            yield f"OFFSET({name}, {field})", getattr(struct, field).offset
+    yield "sizeof(Front)", layout.FRONT.itemsize
+    yield "OFFSET(Front, controls)", layout.FRONT.fields["controls"][1]
+    yield "kMaxChannels", layout.MAX_CHANNELS
+    yield "kMaxRanks", call.MAX_RANKS
+    for member in (*call.Collective, *call.Op, *call.Fault):
+        yield f"int({type(member).__name__}::k{member.name.title().replace('_', '')})", member.value
+    for code, dtype in enumerate(call.REDUCIBLE):
+        yield f"int(Dtype::k{str(dtype).removeprefix('torch.').title()})", code
+    for (tier, shape), inline in itertools.product(layout.SHAPES.items(), (False, True)):
+        name = f"Tiers<{int(inline)}>::{tier.value.title()}"
+        yield f"{name}::kThreads", layout.block_threads(tier, ranks, inline)
+        yield f"{name}::Link::Team::kThreads", shape.team_threads
+        yield f"{name}::Link::kUnitBytes", shape.unit_bytes
+
+
+@pytest.mark.parametrize("ranks", [4, 5])
+def test_python_mirrors_the_headers(ranks, tmp_path, monkeypatch):
+    shutil.copytree(compiler._ROOT / "protocol", tmp_path / "protocol")
+    checks = "\n".join(
+        f"static_assert({fact} == {value});" for fact, value in mirrored_facts(ranks)
+    )
+    (tmp_path / "facts.cu").write_text(
+        '#include "protocol/rounds.cuh"\n'
+        "#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n"
+        f'using namespace flagline;\n{checks}\nextern "C" __global__ void facts() {{}}\n'
+    )
+    monkeypatch.setattr(compiler, "_ROOT", tmp_path)
+    source = compiler.Source("facts.cu", (("FLAGLINE_RANKS", str(ranks)),))
+    cubin, _ = compiler.compile_with_log(source, "sm_90")
+    assert b"facts" in cubin
+
+
+@pytest.mark.parametrize("ranks", SIZES)
+@pytest.mark.parametrize("blocks", [1, 16, 33, 64, 1000])
+def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
+    plan = layout.Layout(ranks, blocks)
+    assert layout.FRONT.itemsize <= layout.FRONT_BYTES
+    assert plan.nbytes <= 128 << 20
+    ends = [area.offset for area in plan.areas.values()][1:] + [plan.nbytes]
+    for tier, end in zip(Tier, ends, strict=True):
+        area, shape = plan.areas[tier], layout.SHAPES[tier]
+        assert area.offset % 128 == area.slot_bytes % 128 == 0
+        for nbytes, inline in itertools.product((0, 1, 961, 1 << 20, 12345678, 1 << 33), (0, 1)):
+            grid = plan.grid(tier, nbytes, inline)
+            channels = grid.blocks * grid.threads // shape.team_threads
+            assert 1 <= grid.blocks <= blocks
+            assert grid.threads <= layout.block_threads(tier, ranks, inline)
+            assert channels <= layout.MAX_CHANNELS
+            assert 0 < grid.units * shape.wire_bytes <= area.slot_bytes
+            assert area.offset + channels * 2 * ranks * area.slot_bytes <= end
