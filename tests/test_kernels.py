@@ -74,7 +74,7 @@ def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
     plan = layout.Layout(ranks, blocks)
     assert layout.FRONT.itemsize <= layout.FRONT_BYTES
     assert plan.nbytes <= 128 << 20
-    ends = [area.offset for area in plan.areas.values()][1:] + [plan.nbytes]
+    ends = [*(area.offset for area in plan.areas.values()), plan.nbytes][1:]
     for tier, end in zip(Tier, ends, strict=True):
         area, shape = plan.areas[tier], layout.SHAPES[tier]
         assert area.offset % 128 == area.slot_bytes % 128 == 0

@@ -33,7 +33,8 @@ struct Team {
     } else {
       u32 result;
       asm volatile(
-          "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+          "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, "
+          "1, 0, p; }"
           : "=r"(result)
           : "r"(u32{ok}), "r"(in_block()), "n"(kSize)
           : "memory");

@@ -37,7 +37,8 @@ __device__ __noinline__ void give_up(const Launch& launch, u32 missing, Fault fa
   for (int i = lane; i < kTiers * kMaxChannels; i += 32) {
     store_relaxed(&launch.front().controls[i].poison, 1);
 #pragma unroll 1
-    for (int peer = 0; peer < kPeers; ++peer) store_relaxed(&launch.front(peer).controls[i].poison, 1);
+    for (int peer = 0; peer < kPeers; ++peer)
+      store_relaxed(&launch.front(peer).controls[i].poison, 1);
   }
 }
 

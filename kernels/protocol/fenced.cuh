@@ -37,7 +37,8 @@ class Fenced : public Channel<Team<kTeamThreads>> {
   static __device__ int offset(int i) { return i * kUnitBytes + Team::thread() * 16; }
 
   template <Route kRoute, int kUnits>
-  __device__ __forceinline__ void put(int peer, int first, int count, const Vec (&tile)[kUnits]) const {
+  __device__ __forceinline__ void put(int peer, int first, int count,
+                                      const Vec (&tile)[kUnits]) const {
     u8* scratch = kRoute == Route::kShared ? launch.own : launch.peers[peer];
     u8* to = scratch + (slot(epoch_, launch.rank) + offset(first));
 #pragma unroll
@@ -55,20 +56,15 @@ class Fenced : public Channel<Team<kTeamThreads>> {
   __device__ __forceinline__ void end_step() {
     Team::all(true);
     if (const int peer = Team::thread(); peer < kPeers) {
-      store_release(&control(launch.front(peer)).flags[epoch_ & 1][launch.rank], epoch_ + launch.salt);
+      store_release(&control(launch.front(peer)).flags[epoch_ & 1][launch.rank],
+                    epoch_ + launch.salt);
     }
     ++epoch_;
-#ifdef X_JOINED
-    await<1>(0, -1);
-#endif
   }
 
   // The second half, before the first read of the step.
   template <int kUnits>
-  __device__ __forceinline__ bool await(int first, int xc) const {
-#ifdef X_JOINED
-    if (xc != -1) return true;
-#endif
+  __device__ __forceinline__ bool await(int first, int) const {
     if (first != 0) return true;
     bool ok = true;
     if (const int peer = Team::thread(); peer < 32) {

@@ -30,8 +30,8 @@ static_assert(sizeof(Front) <= 1 << 20);
 struct Launch {
   const u8* source;
   u8* destination;
-  u8* own;                    // this rank's scratch
-  u8* peers[kMaxRanks - 1];   // the other ranks', in rank order
+  u8* own;                   // this rank's scratch
+  u8* peers[kMaxRanks - 1];  // the other ranks', in rank order
   u64 salt;
   Call call;
   u32 rank;

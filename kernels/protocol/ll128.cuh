@@ -34,9 +34,11 @@ class Ll128 : public Channel<Team<32>> {
   }
 
   template <Route kRoute, int kVecs>
-  __device__ __forceinline__ void put(int peer, int first, int count, const Vec (&tile)[kVecs]) const {
+  __device__ __forceinline__ void put(int peer, int first, int count,
+                                      const Vec (&tile)[kVecs]) const {
     const u64 flag = epoch_ + launch.salt;
-    u8* to = launch.peers[peer] + (slot(epoch_, launch.rank) + first * kWireBytes + Team::thread() * 16);
+    u8* to =
+        launch.peers[peer] + (slot(epoch_, launch.rank) + first * kWireBytes + Team::thread() * 16);
 #pragma unroll
     for (int u = 0; u < kVecs / 2; ++u) {
       if (u < count) {
@@ -72,10 +74,12 @@ class Ll128 : public Channel<Team<32>> {
 #pragma unroll
       for (int i = 0; i < kPolls; ++i) {
         const u32 pair = 4 * i + lane / 8, unit = pair / kPeers;
-        const u32 lines = slot(epoch_ - 1, launch.rank_of(pair % kPeers)) + (first + unit) * kWireBytes;
+        const u32 lines =
+            slot(epoch_ - 1, launch.rank_of(pair % kPeers)) + (first + unit) * kWireBytes;
         seen[i] = flag;
         if (unit < count) {
-          seen[i] = load_relaxed(reinterpret_cast<u64*>(launch.own + (lines + lane % 8 * 128 + 120)));
+          seen[i] =
+              load_relaxed(reinterpret_cast<u64*>(launch.own + (lines + lane % 8 * 128 + 120)));
         }
       }
 #pragma unroll
@@ -84,7 +88,8 @@ class Ll128 : public Channel<Team<32>> {
       }
       return missing;
     });
-    // The peers' blocks are resident now, so the next kernel's cannot take their room on a shared GPU.
+    // The peers' blocks are resident now, so the next kernel's cannot take their room on a shared
+    // GPU.
     admit_next_kernel();
     return arrived;
   }
@@ -92,7 +97,8 @@ class Ll128 : public Channel<Team<32>> {
   // Loads the lines as they are; `unpack` follows once all the peers' loads are in flight.
   template <Route kRoute, int kVecs>
   __device__ __forceinline__ void get(int peer, int first, int count, Vec (&tile)[kVecs]) const {
-    const u8* from = launch.own + (slot(epoch_ - 1, launch.rank_of(peer)) + first * kWireBytes + Team::thread() * 16);
+    const u8* from = launch.own + (slot(epoch_ - 1, launch.rank_of(peer)) + first * kWireBytes +
+                                   Team::thread() * 16);
 #pragma unroll
     for (int i = 0; i < kVecs; ++i) {
       tile[i] = {};

@@ -4,10 +4,6 @@
 
 #include "protocol/call.h"
 
-#ifndef X_SCOPE
-#define X_SCOPE "sys"
-#endif
-
 namespace flagline {
 
 constexpr u32 kAllLanes = 0xffffffff;
@@ -17,21 +13,21 @@ struct alignas(16) Vec {
   u32 word[4];
 };
 
-#define FLAGLINE_LOAD_VEC(name, instruction)                                             \
-  __device__ __forceinline__ Vec name(const u8* from) {                                  \
-    Vec v;                                                                               \
-    asm volatile(instruction ".v4.b32 {%0, %1, %2, %3}, [%4];"                           \
-                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])    \
-                 : "l"(from)                                                             \
-                 : "memory");                                                            \
-    return v;                                                                            \
+#define FLAGLINE_LOAD_VEC(name, instruction)                                          \
+  __device__ __forceinline__ Vec name(const u8* from) {                               \
+    Vec v;                                                                            \
+    asm volatile(instruction ".v4.b32 {%0, %1, %2, %3}, [%4];"                        \
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3]) \
+                 : "l"(from)                                                          \
+                 : "memory");                                                         \
+    return v;                                                                         \
   }
 
-#define FLAGLINE_STORE_VEC(name, instruction)                                            \
-  __device__ __forceinline__ void name(u8* to, const Vec& v) {                           \
+#define FLAGLINE_STORE_VEC(name, instruction)                                             \
+  __device__ __forceinline__ void name(u8* to, const Vec& v) {                            \
     asm volatile(instruction ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]), \
-                 "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])                          \
-                 : "memory");                                                            \
+                 "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])                           \
+                 : "memory");                                                             \
   }
 
 FLAGLINE_LOAD_VEC(load_vec, "ld.global")
@@ -53,7 +49,7 @@ __device__ __forceinline__ u64 load_relaxed(const u64* from) {
 
 __device__ __forceinline__ u64 load_acquire(const u64* from) {
   u64 value;
-  asm volatile("ld.acquire." X_SCOPE ".global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 
@@ -62,7 +58,7 @@ __device__ __forceinline__ void store_relaxed(u64* to, u64 value) {
 }
 
 __device__ __forceinline__ void store_release(u64* to, u64 value) {
-  asm volatile("st.release." X_SCOPE ".global.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
 // For words that only this rank touches.

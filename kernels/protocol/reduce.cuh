@@ -70,10 +70,13 @@ struct FloatSum {
   static constexpr bool kInline = true;
   static constexpr int kCount = kDtype == Dtype::kFloat32 ? 4 : 8;
 
-  static __device__ __forceinline__ Partial start(const Call&, const Vec& v) { return widen<kDtype>(v); }
+  static __device__ __forceinline__ Partial start(const Call&, const Vec& v) {
+    return widen<kDtype>(v);
+  }
 
   static __device__ __forceinline__ Partial combine(const Call&, const Partial& p, const Vec& v) {
-    return each<float, kCount>(p, widen<kDtype>(v), [](float a, float b) { return __fadd_rn(a, b); });
+    return each<float, kCount>(p, widen<kDtype>(v),
+                               [](float a, float b) { return __fadd_rn(a, b); });
   }
 
   static __device__ __forceinline__ Vec finish(const Call& call, const Partial& p) {
@@ -86,20 +89,27 @@ struct FloatSum {
     if constexpr (kRanks & (kRanks - 1)) {
       return divide(p);
     } else {
-      return narrow<kDtype>(each<float, kCount>(p, p, [](float a, float) { return __fmul_rn(a, 1.f / kRanks); }));
+      return narrow<kDtype>(
+          each<float, kCount>(p, p, [](float a, float) { return __fmul_rn(a, 1.f / kRanks); }));
     }
   }
 
-  static __device__ __noinline__ Vec divide(Partial p) { return narrow<kDtype>(average_floats<kCount>(p)); }
+  static __device__ __noinline__ Vec divide(Partial p) {
+    return narrow<kDtype>(average_floats<kCount>(p));
+  }
 };
 
-// Every other pair of dtype and op, chosen at run time so that all of them share one set of kernels.
+// Every other pair of dtype and op, chosen at run time so that all of them share one set of
+// kernels.
 struct AnyReduction {
   static constexpr bool kInline = false;
 
-  static __device__ __forceinline__ Partial start(const Call& call, const Vec& v) { return widen_any(call.dtype, v); }
+  static __device__ __forceinline__ Partial start(const Call& call, const Vec& v) {
+    return widen_any(call.dtype, v);
+  }
 
-  static __device__ __forceinline__ Partial combine(const Call& call, const Partial& p, const Vec& v) {
+  static __device__ __forceinline__ Partial combine(const Call& call, const Partial& p,
+                                                    const Vec& v) {
     return combine_any(call.dtype, call.op, p, v);
   }
 
@@ -129,21 +139,33 @@ struct AnyReduction {
   static __device__ double multiply(double a, double b) { return __dmul_rn(a, b); }
   // Unsigned, so that overflow wraps.
   template <class T>
-  static __device__ T add(T a, T b) { return T(u64(a) + u64(b)); }
+  static __device__ T add(T a, T b) {
+    return T(u64(a) + u64(b));
+  }
   template <class T>
-  static __device__ T multiply(T a, T b) { return T(u64(a) * u64(b)); }
+  static __device__ T multiply(T a, T b) {
+    return T(u64(a) * u64(b));
+  }
 
   template <class F>
   static __device__ __forceinline__ Partial with_integer(Dtype dtype, F f) {
     switch (dtype) {
-      case Dtype::kInt8: return f(static_cast<signed char>(0));
-      case Dtype::kInt16: return f(short{});
-      case Dtype::kInt32: return f(int{});
-      case Dtype::kInt64: return f(i64{});
-      case Dtype::kUint16: return f(u16{});
-      case Dtype::kUint32: return f(u32{});
-      case Dtype::kUint64: return f(u64{});
-      default: return f(u8{});
+      case Dtype::kInt8:
+        return f(static_cast<signed char>(0));
+      case Dtype::kInt16:
+        return f(short{});
+      case Dtype::kInt32:
+        return f(int{});
+      case Dtype::kInt64:
+        return f(i64{});
+      case Dtype::kUint16:
+        return f(u16{});
+      case Dtype::kUint32:
+        return f(u32{});
+      case Dtype::kUint64:
+        return f(u64{});
+      default:
+        return f(u8{});
     }
   }
 
@@ -155,7 +177,8 @@ struct AnyReduction {
 
   static __device__ __noinline__ Partial combine_any(Dtype dtype, Op op, Partial p, Vec v) {
     const Partial q = widen_any(dtype, v);
-    if (dtype == Dtype::kBool && op < Op::kBand) op = op == Op::kSum || op == Op::kMax ? Op::kBor : Op::kBand;
+    if (dtype == Dtype::kBool && op < Op::kBand)
+      op = op == Op::kSum || op == Op::kMax ? Op::kBor : Op::kBand;
     if (op == Op::kBand) return each<u32>(p, q, [](u32 a, u32 b) { return a & b; });
     if (op == Op::kBor) return each<u32>(p, q, [](u32 a, u32 b) { return a | b; });
     if (op == Op::kBxor) return each<u32>(p, q, [](u32 a, u32 b) { return a ^ b; });
@@ -169,7 +192,8 @@ struct AnyReduction {
     if (op == Op::kAvg && dtype == Dtype::kFloat64) {
       p = each<double>(p, p, [](double a, double) { return __ddiv_rn(a, kRanks); });
     } else if (op == Op::kAvg) {
-      p = with_integer(dtype, [&]<class T>(T) { return each<T>(p, p, [](T a, T) { return T(a / kRanks); }); });
+      p = with_integer(
+          dtype, [&]<class T>(T) { return each<T>(p, p, [](T a, T) { return T(a / kRanks); }); });
     }
     if (dtype == Dtype::kFloat16) return narrow<Dtype::kFloat16>(p);
     if (dtype == Dtype::kBfloat16) return narrow<Dtype::kBfloat16>(p);

@@ -45,13 +45,15 @@ __device__ __noinline__ void fill_with_nan(u8* to, u64 total, u64 chunk) {
 // A small call runs its code once, so fetching instructions is much of its time. It gets a variant
 // with nothing to jump over: no ragged accesses, and a window of one unit.
 template <class Tier, class Round>
-__device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int chunk, Round round) {
+__device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int chunk,
+                                           Round round) {
   using Link = typename Tier::Link;
   using Team = typename Link::Team;
   u64 at = u64{Team::index()} * chunk;
   if (at >= total && at != 0) return;
   Link link(launch);
-  const u64 addresses = reinterpret_cast<u64>(launch.source) | reinterpret_cast<u64>(launch.destination);
+  const u64 addresses =
+      reinterpret_cast<u64>(launch.source) | reinterpret_cast<u64>(launch.destination);
 #pragma unroll 1
   do {
     bool ok;
@@ -63,7 +65,8 @@ __device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int 
       ok = round(Steps<Link, Tier::kWideUnits, false>{link}, at);
     }
     if (!ok) {
-      if (launch.call.dtype <= Dtype::kFloat64) fill_with_nan<Team>(launch.destination, total, chunk);
+      if (launch.call.dtype <= Dtype::kFloat64)
+        fill_with_nan<Team>(launch.destination, total, chunk);
       return;
     }
     at += u64{Team::count()} * chunk;
@@ -72,12 +75,12 @@ __device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int 
 }
 
 // Defines name_ll128, name_warpsync and name_bulk, which run body<Tier>(launch).
-#define FLAGLINE_KERNEL(name, body, tier)                                                    \
-  extern "C" __global__ void __launch_bounds__(tier::kThreads, 2)                            \
-      name(const __grid_constant__ Launch launch) {                                          \
-    body<tier>(launch);                                                                      \
+#define FLAGLINE_KERNEL(name, body, tier)                         \
+  extern "C" __global__ void __launch_bounds__(tier::kThreads, 2) \
+      name(const __grid_constant__ Launch launch) {               \
+    body<tier>(launch);                                           \
   }
-#define FLAGLINE_KERNELS(name, body, tiers)              \
+#define FLAGLINE_KERNELS(name, body, tiers)               \
   FLAGLINE_KERNEL(name##_ll128, body, tiers::Ll128)       \
   FLAGLINE_KERNEL(name##_warpsync, body, tiers::Warpsync) \
   FLAGLINE_KERNEL(name##_bulk, body, tiers::Bulk)

@@ -88,7 +88,8 @@ struct Steps {
   }
 
  private:
-  // How many peers' tiles are copied together. Ragged accesses cannot overlap, so they go one by one.
+  // How many peers' tiles are copied together. Ragged accesses cannot overlap, so they go one by
+  // one.
   static constexpr int kBatch = kRagged ? 1 : kPeers;
 
   struct Window {
