@@ -54,7 +54,9 @@ class Board:
     def __init__(self, exchange: Exchange):
         self.members = exchange.members
         self._index = exchange.index
-        self.closed = False  # set before the last call leaves and the memory goes
+        # A call adds to `users` and then checks `closed`; closing sets that and waits for none.
+        self.closed = False
+        self.users: list[None] = []
 
         def create() -> dict[str, Any] | None:
             if self._index != 0:
@@ -92,7 +94,7 @@ class Board:
 
     def gone(self) -> list[int]:
         """The ranks that have exited or closed the group, which it also marks for the kernels."""
-        for index in range(len(self.members)):
+        for index in range(0 if self._segment.memory.closed else len(self.members)):
             if index != self._index and not self._segment.is_held(index):
                 self.page.gone[index] = 1
         return [rank for rank, mark in zip(self.members, self.page.gone, strict=False) if mark]
@@ -133,5 +135,6 @@ class Board:
 
     def close(self) -> None:
         # A late reader gets a copy that says "failed", not a fault.
-        self.page = _Page(failed=1)
+        self.page = _Page.from_buffer_copy(self.page)
+        self.page.failed = 1
         self._segment.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import datetime
 import logging
 import os
@@ -16,6 +17,7 @@ from flagline.collectives import arguments, startup
 from flagline.collectives.arguments import OpKind, ReduceOp
 from flagline.collectives.engine import Prepared
 from flagline.collectives.host import HostGroup
+from flagline.ipc.errors import CollectiveError
 from flagline.ipc.exchange import Exchange
 from flagline.kernels.protocol.call import MAX_RANKS, Call, Collective
 
@@ -192,7 +194,8 @@ def _show_debug_log() -> None:
 
 def _close_all() -> None:
     for communicator in list(_open):
-        communicator.close()
+        with contextlib.suppress(CollectiveError):  # the watchdog has logged it
+            communicator.close()
 
 
 def _forget_all() -> None:

@@ -30,7 +30,6 @@ class CpuEngine:
         self._knobs = knobs
         self._error = error
         self._scratch = HostScratch(exchange, _native.SCRATCH_BYTES, purpose)
-        self._running: list[None] = []  # one item for each thread inside the extension
         self._channel = _native.Channel(
             exchange.index,
             self._scratch.addresses,
@@ -42,24 +41,19 @@ class CpuEngine:
     def prepare(self, call: Call) -> Prepared:
         shots = tiers.choose_cpu_shots(call, len(self._scratch.addresses), self._knobs)
         packed, salt, two_shot = call.pack(), call.salt(), shots == 2
-        native, running, board = self._channel.run, self._running, self._board
+        native, users, board = self._channel.run, self._board.users, self._board
 
         def run(source: torch.Tensor, destination: torch.Tensor) -> None:
-            running.append(None)
+            users.append(None)
             try:
                 if board.closed or not native(
                     packed, salt, two_shot, source.data_ptr(), destination.data_ptr()
                 ):
                     raise self._error(call)
             finally:
-                running.pop()
+                users.pop()
 
         return Prepared(run, f"shared memory {tiers.name_form(shots)}")
-
-    @property
-    def busy(self) -> bool:
-        """Whether a thread is in a call, and so may touch the scratch."""
-        return bool(self._running)
 
     def close(self) -> None:
         self._scratch.close()

@@ -50,6 +50,7 @@ class CudaEngine:
         self._board = board
         self._knobs = knobs
         self._error = error
+        self.unchecked = False  # whether a call was queued since the last good synchronize
         self._lock = threading.Lock()
         self._nccl: NcclEngine | None = None
         self._scratch: DeviceScratch | None = None
@@ -122,7 +123,8 @@ class CudaEngine:
             if self._nccl is None:
                 self._nccl = NcclEngine(self._exchange.branch("nccl"))
                 self._resources.callback(self._nccl.close)
-            return self._nccl.prepare(call)
+            foreign = self._nccl.prepare(call)
+            return foreign._replace(run=self._in_order(call, lambda a, b, _: foreign.run(a, b)))
         size = len(self._exchange.members)
         choice = tiers.choose_cuda(call, size, self._knobs, self._link >= Link.NVLINK)
         share = call.nbytes if choice.shots == 1 else -(-call.nbytes // size)
@@ -136,7 +138,14 @@ class CudaEngine:
             self._parameter(self._scratch, call, choice.tier, grid.units),
             early=self._library.launches_early,
         )
-        return Prepared(self._runner(call, launcher), str(choice), grid.blocks)
+        parameter = launcher.parameter
+
+        def launch(source: torch.Tensor, destination: torch.Tensor, stream: int) -> None:
+            parameter.source = source.data_ptr()
+            parameter.destination = destination.data_ptr()
+            launcher(stream)
+
+        return Prepared(self._in_order(call, launch), str(choice), grid.blocks)
 
     def _parameter(self, scratch: DeviceScratch, call: Call, tier: Tier, units: int) -> Launch:
         me, area = self._exchange.index, self._layout.areas[tier]
@@ -154,11 +163,12 @@ class CudaEngine:
             board=tuple(self._board.addresses(Lane.CUDA, self._mapped_board)),
         )
 
-    def _runner(
-        self, call: Call, launcher: driver.Launcher
+    def _in_order(
+        self, call: Call, launch: Callable[[torch.Tensor, torch.Tensor, int], None]
     ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """Launch on the current stream, after the group's earlier calls, unless it has failed."""
         board, order, lock, index = self._board, self._order, self._lock, self._device.index
-        parameter, current_stream = launcher.parameter, torch._C._cuda_getCurrentRawStream
+        current_stream = torch._C._cuda_getCurrentRawStream
 
         def run(source: torch.Tensor, destination: torch.Tensor) -> None:
             with lock:
@@ -167,19 +177,22 @@ class CudaEngine:
                 stream = current_stream(index)
                 if stream != order.ready:
                     order.follow(stream)
-                parameter.source = source.data_ptr()
-                parameter.destination = destination.data_ptr()
-                launcher(stream)
+                self.unchecked = True
+                launch(source, destination, stream)
 
         return run
 
-    def drain(self) -> None:
+    def drain(self, whole_device: bool = False) -> None:
+        """Only the whole device covers graphs that replay on other streams than the current."""
         self._order.drain(torch._C._cuda_getCurrentRawStream(self._device.index))
+        if whole_device:
+            with driver.on_device(self._device.index):
+                driver.call("cuCtxSynchronize")
 
     def unmap(self) -> None:
         """Let go of all but this rank's scratch."""
         with self._lock, driver.on_device(self._device.index):
-            cuda.cuCtxSynchronize()  # a graph may be replaying on any stream
+            cuda.cuCtxSynchronize()  # after a failure, kernels may still be on their way out
             self._resources.close()
 
     def free(self) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,8 +21,14 @@ from flagline.kernels.protocol.call import Call
 if TYPE_CHECKING:
     from flagline.collectives.cuda_engine import CudaEngine
 
-# How long close() stays for the peers to unmap this rank's GPU scratch; a thread then takes over.
+# How long close() stays for the freeing, which may wait for peers or for another group's kernels.
 _LINGER_SECONDS = 1.0
+
+
+def _await(done: Callable[[], bool]) -> None:
+    start = time.monotonic()
+    while not done():
+        time.sleep(min(0.2, 1e-3 + (time.monotonic() - start) / 20))
 
 
 class HostGroup:
@@ -36,7 +41,8 @@ class HostGroup:
         self._watchdog = Watchdog(self._board, exchange.timeout)
         self._cpu: CpuEngine | None = None
         self._cuda: CudaEngine | None = None
-        exchange.gone = self._board.gone
+        self._reported = False  # whether this rank has raised the group's failure, or caused it
+        exchange.gone, exchange.check = self._board.gone, self.check
 
     def prepare(self, call: Call, device: torch.device) -> Prepared:
         self.check(call)
@@ -45,14 +51,14 @@ class HostGroup:
         common = (self._board, self._knobs, self._error, str(call))
         if device.type == "cpu":
             if self._cpu is None:
-                with self._failing_the_group():
+                with self._setting_up(call):
                     self._cpu = CpuEngine(self._exchange.branch("cpu"), *common)
             return self._cpu.prepare(call)
         if self._cuda is None:
             # Imported late: CPU jobs and `import flagline` should not pay for the CUDA bindings.
             from flagline.collectives.cuda_engine import CudaEngine
 
-            with self._failing_the_group():
+            with self._setting_up(call):
                 self._cuda = CudaEngine(self._exchange.branch("cuda"), device, *common)
         return self._cuda.prepare(call, device)
 
@@ -65,47 +71,60 @@ class HostGroup:
             with self._failing_the_group():
                 self._cuda.drain()
         self.check()
+        if self._cuda is not None:
+            self._cuda.unchecked = False
 
     def abort(self, reason: str) -> None:
+        self._reported = True
         self._board.abort(reason)
 
     def close(self) -> None:
-        """Finish the queued calls and free everything. It needs nothing from the other ranks."""
+        """Finish the queued calls and free everything. It needs nothing from the other ranks.
+
+        It raises if a CUDA call may have failed and no error has said so.
+        """
+        board, cuda = self._board, self._cuda
+        board.closed = True
         try:
-            if self._cuda is not None:
+            if board.users:  # another thread is in a call, or this one is and took a signal
+                self.abort(f"rank {self._exchange.rank} closed the group during a call")
+            if cuda is not None and not board.page.failed:
                 with self._failing_the_group():
-                    self._cuda.drain()
+                    cuda.drain(whole_device=True)
+            if board.page.failed:
+                self._watchdog.cause()
+                if cuda is not None and cuda.unchecked and not self._reported:
+                    raise self._error(None)
         finally:
-            self._release()
+            self._watchdog.finish(self._release, _LINGER_SECONDS)
 
     def _release(self) -> None:
-        self._board.closed = True
-        while self._cpu is not None and self._cpu.busy:
-            self.abort(f"rank {self._exchange.rank} closed the group during a call")
-            time.sleep(0.001)
-        self._watchdog.close()
+        _await(lambda: not self._board.users)
         if self._cpu is not None:
             self._cpu.close()
-        if self._cuda is None:
-            self._board.close()
-            return
-        self._cuda.unmap()
-        self._board.leave()
-        freeing = threading.Thread(target=self._free_last, args=(self._cuda,), daemon=True)
-        freeing.start()
-        freeing.join(_LINGER_SECONDS)
-
-    def _free_last(self, cuda: CudaEngine) -> None:
-        """CUDA forbids freeing memory that a peer still maps. A rank leaves once it maps none."""
-        start = time.monotonic()
-        while len(self._board.gone()) < len(self._board.members) - 1:
-            time.sleep(min(0.2, 1e-3 + (time.monotonic() - start) / 20))
-        cuda.free()
+        if self._cuda is not None:
+            self._cuda.unmap()
+            # CUDA forbids freeing memory that a peer still maps. A rank leaves once it maps none.
+            self._board.leave()
+            _await(lambda: len(self._board.gone()) == len(self._board.members) - 1)
+            self._cuda.free()
         self._board.close()
 
     def _error(self, call: Call | None) -> CollectiveError:
-        cause = self._watchdog.cause()
+        self._reported = True
+        cause = self._watchdog.cause() if self._board.page.failed else "the group was closed"
         return CollectiveError(f"{call} failed: {cause}" if call else cause)
+
+    @contextlib.contextmanager
+    def _setting_up(self, call: Call) -> Iterator[None]:
+        self._board.users.append(None)
+        try:
+            if self._board.closed:
+                raise self._error(call)
+            with self._failing_the_group():
+                yield
+        finally:
+            self._board.users.pop()
 
     @contextlib.contextmanager
     def _failing_the_group(self) -> Iterator[None]:

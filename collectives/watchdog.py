@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
+from collections.abc import Callable
 
 from flagline.collectives.board import Board, Stall
 from flagline.ipc.errors import name_ranks
@@ -60,14 +61,15 @@ def explain(board: Board, timeout: float) -> str:
 
 
 class Watchdog:
-    """A thread that looks at the board while this rank waits. Deadlines do not depend on it."""
+    """A thread that watches the board for the waiting calls. Deadlines do not depend on it."""
 
     def __init__(self, board: Board, timeout: float):
         self._board = board
         self._timeout = timeout
         self._cause: str | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may ask while its thread is asking
         self._stop = threading.Event()
+        self._last_job: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._watch, name="flagline-watchdog", daemon=True)
         self._thread.start()
 
@@ -79,17 +81,18 @@ class Watchdog:
                 log.error("%s", self._cause)
             return self._cause
 
-    def close(self) -> None:
+    def finish(self, last_job: Callable[[], None], seconds: float) -> None:
+        """Have the thread do one last job, and wait at most so long for it."""
+        self._last_job = last_job
         self._stop.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self._thread.join(seconds)
 
     def _watch(self) -> None:
         while not self._stop.wait(_PERIOD_SECONDS):
             if self._board.page.failed:
                 self.cause()
-                return
-            if self._board.waiting():
-                self._board.gone()
-                if find_mismatch(self._board.stalls()):
-                    self._board.fail()
+                continue
+            self._board.gone()
+            if self._board.waiting() and find_mismatch(self._board.stalls()):
+                self._board.fail()
+        self._last_job()

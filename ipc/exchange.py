@@ -28,6 +28,7 @@ class Exchange:
         self.members = list(members)
         self.timeout = timeout
         self.gone: Callable[[], list[int]] = list  # members known to have left
+        self.check: Callable[[], None] = lambda: None  # raises once waiting is pointless
         self._round = 0
 
     @classmethod
@@ -40,7 +41,7 @@ class Exchange:
         """An exchange with rounds of its own, among these members or the same ones."""
         store = PrefixStore(name, self.store)
         branch = Exchange(store, self.rank, members or self.members, self.timeout)
-        branch.gone = self.gone
+        branch.gone, branch.check = self.gone, self.check
         return branch
 
     @property
@@ -90,6 +91,8 @@ class Exchange:
             missing = self._await(name, self.timeout)
             arrived = [rank for rank in self.members if rank not in missing]
             entries = {rank: json.loads(self.store.get(f"{name}/{rank}")) for rank in arrived}
+        except CollectiveError as error:
+            raise CollectiveError(f"failed while {doing}: {error}") from None
         except RuntimeError as error:
             raise CollectiveError(
                 f"lost the group's store while {doing}; rank 0 or the launcher, which serves it, "
@@ -115,4 +118,5 @@ class Exchange:
             waited = time.monotonic() - start
             if not missing or waited > seconds or any(rank in missing for rank in gone):
                 return missing
+            self.check()
             time.sleep(min(0.05, 1e-4 + waited / 20))

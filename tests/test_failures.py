@@ -222,3 +222,44 @@ def killed_in_mid_call(world):
 
 def test_survivors_outlive_a_rank_killed_in_mid_call(doomed_ranks):
     doomed_ranks(killed_in_mid_call, 3, lost={2})
+
+
+def close_from_a_signal_handler(world, first_call):
+    comm = world.communicator()
+    x = torch.ones(8)
+    if not first_call:
+        comm.all_reduce(x)
+    if world.rank == 0:
+        previous = signal.signal(signal.SIGALRM, lambda *_: comm.close())
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            with pytest.raises(flagline.CollectiveError, match="rank 0 closed the group during"):
+                comm.all_reduce(x)
+        finally:
+            signal.signal(signal.SIGALRM, previous)
+    world.meet()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("first_call", [False, True])
+def test_closing_during_a_call_ends_it(ranks, first_call):
+    ranks(close_from_a_signal_handler, 2, first_call)
+
+
+def last_call_fails(world):
+    comm = world.communicator()
+    x = torch.ones(8, dtype=torch.int32, device=world.device)
+    comm.all_reduce(x)
+    comm.synchronize()
+    world.meet()
+    if world.rank == 1:
+        comm.close()
+        return
+    comm.all_reduce(x)
+    with pytest.raises(flagline.CollectiveError, match="rank 1 exited or closed"):
+        comm.close()
+
+
+@pytest.mark.cuda
+def test_close_raises_for_a_failed_call_that_nothing_has_reported(ranks):
+    ranks(last_call_fails, 2)

@@ -2,13 +2,15 @@
 //
 // A sender writes 128-byte lines into its slot in the receiver's scratch: 120 bytes of payload and
 // the step's flag, from eight lanes of one converged store instruction. The receiver polls the flag
-// of every line, and only then loads the payload. channel.cuh says why a slot is free to reuse; a
-// warp's loads of one step have returned before it sends the last line of the next, because what it
-// sends or stores in between depends on them.
+// of every line, and only then loads the payload. The area holds nothing but lines, so payload never
+// lies where a flag is looked for. channel.cuh says why a slot is free to reuse.
 //
-// PTX promises nothing for an access wider than 64 bits. This relies on the hardware making such a
-// line visible whole, which holds inside one GPU and over NVLink; the host allows it nowhere else.
-// The area holds nothing but lines, so payload never lies where a flag is looked for.
+// With no fence, three things rest on the hardware and not on the PTX memory model:
+// 1. Such a line becomes visible whole. That holds inside one GPU and over NVLink, and the host
+//    allows this protocol nowhere else.
+// 2. A warp issues in order and does not speculate, so the payload loads follow the poll's vote.
+// 3. For the same reason, a step's loads have returned before the last line of the next step goes
+//    out: a store of their values to the tensor, or the line itself, needs them first.
 #pragma once
 
 #include "protocol/channel.cuh"
