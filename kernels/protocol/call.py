@@ -21,7 +21,29 @@ class Collective(enum.IntEnum):
     ALL_GATHER = 3
     BROADCAST = 4
     ALL_TO_ALL = 5
-    ALL_TO_ALL_UNEVEN = 6
+    REDUCE = 6
+    ALL_TO_ALL_UNEVEN = 7
+    ALL_GATHER_UNEVEN = 8
+    GATHER = 9
+    SCATTER = 10
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER, Collective.REDUCE)
+
+    @property
+    def has_root(self) -> bool:
+        return self.name in ("BROADCAST", "REDUCE", "GATHER", "SCATTER")
+
+    @property
+    def in_shares(self) -> bool:
+        """Whether a call's count is one rank's share of the larger tensor."""
+        return self in (Collective.REDUCE_SCATTER, Collective.ALL_GATHER, Collective.ALL_TO_ALL)
+
+    @property
+    def is_exchange(self) -> bool:
+        """Whether each pair of ranks has a size of its own."""
+        return self >= Collective.ALL_TO_ALL_UNEVEN
 
 
 class Op(enum.IntEnum):
@@ -70,10 +92,18 @@ class Call(NamedTuple):
         return self.elements * self.dtype.itemsize
 
     def __str__(self) -> str:
-        if self.collective is Collective.BARRIER:
+        kind = self.collective
+        if kind is Collective.BARRIER:
             return "barrier()"
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.collective.name.lower()}({self.elements} x {dtype}, {self.op.name.lower()})"
+        parts = [dtype if kind.is_exchange else f"{self.elements} x {dtype}"]
+        if kind.in_shares:
+            parts[0] += " a rank"
+        if kind.reduces:
+            parts.append(self.op.name.lower())
+        if kind.has_root:
+            parts.append(f"root {self.root}")
+        return f"{kind.name.lower()}({', '.join(parts)})"
 
     def salt(self) -> int:
         """Added to every flag, so that ranks in different calls never take each other's data."""
