@@ -6,22 +6,35 @@ import dataclasses
 import difflib
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flagline.collectives import tuning
 from flagline.collectives.sizes import SIZE_FORMS, format_size, parse_size
 from flagline.kernels.protocol.tier import Tier
 
 _PREFIX = "FLAGLINE_"
+_TUNING_FILE = "FLAGLINE_TUNING_FILE"
+
+
+def _user_folder(environ: Mapping[str, str], variable: str, in_home: str) -> Path:
+    # The XDG specification says to ignore a relative path.
+    base = Path(environ.get(variable, ""))
+    if not base.is_absolute():
+        base = Path(environ.get("HOME") or os.path.expanduser("~"), in_home)
+    return base / "flagline"
 
 
 def _default_cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
-    # The XDG specification says to ignore a relative path.
-    base = Path(environ.get("XDG_CACHE_HOME", ""))
-    if not base.is_absolute():
-        base = Path(environ.get("HOME") or Path.home(), ".cache")
-    return base / "flagline"
+    return _user_folder(environ, "XDG_CACHE_HOME", ".cache")
+
+
+def tuning_path(environ: Mapping[str, str] = os.environ) -> Path | None:
+    """Where jobs look for the tuning file, which may not exist. None if they do not look."""
+    if text := environ.get(_TUNING_FILE, "").strip():
+        return None if text.lower() == "off" else _parse_path(text)
+    return _user_folder(environ, "XDG_CONFIG_HOME", ".config") / "tuning.toml"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +46,69 @@ class Knobs:
     warpsync_threshold: int = 32 << 20
     ll128_threshold: int = 32 << 20
     nccl_threshold: int | None = None  # None: never hand a call to NCCL for its size
+    one_shot_threshold: int | None = None  # None: the table in tiers.py
+    cpu_one_shot_threshold: int | None = None  # likewise
     max_sms: int = 64
     tier: Tier | None = None  # None: chosen by size
     shots: int | None = None  # None: chosen by size
     debug: bool = False
     cache_dir: Path = dataclasses.field(default_factory=_default_cache_dir)
     host_id: str | None = None  # replaces the identity by which ranks are grouped into hosts
+    tuning_file: Path | None = None  # the file that was read
+    # Its tables by group size, less the thresholds that the environment overrides.
+    tables: Mapping[int, tuning.Table] = dataclasses.field(default_factory=dict, hash=False)
+    table: tuning.Table | None = None  # the one that `for_ranks` applied
+
+    def for_ranks(self, size: int) -> Knobs:
+        """With the tuned thresholds for a group of `size` ranks on one host."""
+        table = self.tables.get(size)
+        values = _defaults(self.table.thresholds) if self.table else {}
+        if table is not None:
+            values |= {_field(key): value for key, value in table.thresholds.items()}
+        return dataclasses.replace(self, table=table, **values)
+
+    def for_gpus(self, found: tuning.Hardware) -> tuple[Knobs, str | None]:
+        """After `for_ranks`: drop CUDA thresholds from other hardware, with a warning to give."""
+        table = self.table
+        if table is None or table.hardware.covers(found):
+            return self, None
+        if not (keys := [key for key in tuning.CUDA_KEYS if key in table.thresholds]):
+            return self, None
+        return dataclasses.replace(self, **_defaults(keys)), (
+            f"the CUDA thresholds in {self.tuning_file} are not used: they were measured with "
+            f"{table.hardware}, but this group has {found}. Run `flagline tune` here"
+        )
+
+    def variables(self) -> dict[str, str]:
+        """Variable name -> canonical text, for every knob."""
+        return {name: kind.show(getattr(self, field)) for name, (field, kind) in _VARIABLES.items()}
 
     def shared(self) -> dict[str, str]:
-        """Variable name -> canonical text, for the knobs on which all ranks must agree."""
-        return {
-            name: kind.show(getattr(self, field))
-            for name, (field, kind) in _VARIABLES.items()
-            if field not in _PER_RANK
+        """Name -> canonical text, for the settings on which all ranks must agree."""
+        settings = {
+            name: text
+            for name, text in self.variables().items()
+            if _VARIABLES[name][0] not in _PER_RANK
         }
+        for size in tuning.RANK_COUNTS:
+            settings[f"the tuning file's table for {size} ranks"] = _show(self.tables.get(size))
+        return settings
+
+
+def _field(key: str) -> str:
+    """The field that a key of the tuning file sets."""
+    return _VARIABLES[_PREFIX + key.upper()][0]
+
+
+def _defaults(keys: Iterable[str]) -> dict[str, Any]:
+    return {field: getattr(Knobs, field) for field in map(_field, keys)}
+
+
+def _show(table: tuning.Table | None) -> str:
+    if table is None or not table.thresholds:
+        return "absent"
+    entries = [f"{key} = {format_size(size)}" for key, size in sorted(table.thresholds.items())]
+    return "(" + ", ".join(filter(None, [*entries, str(table.hardware)])) + ")"
 
 
 class _Kind(NamedTuple):
@@ -70,36 +132,46 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
+def _parse_path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _size_or(word: str) -> _Kind:
+    return _Kind(
+        f"{word} or {SIZE_FORMS}",
+        lambda text: None if text.lower() == word else parse_size(text),
+        lambda value: word if value is None else format_size(value),
+    )
+
+
 _SIZE = _Kind(SIZE_FORMS, parse_size, format_size)
-_SIZE_OR_OFF = _Kind(
-    f"off or {SIZE_FORMS}",
-    lambda text: None if text.lower() == "off" else parse_size(text),
-    lambda value: "off" if value is None else format_size(value),
-)
 _SWITCH = _choice(
     dict.fromkeys(("0", "false", "off", "no"), False)
     | dict.fromkeys(("1", "true", "on", "yes"), True)
 )
-_FOLDER = _Kind("a folder", lambda text: Path(os.path.expanduser(text)).absolute())
+_FOLDER = _Kind("a folder", _parse_path)
 
 _VARIABLES = {
     "FLAGLINE_LL128_AR_THRESHOLD": ("ll128_ar_threshold", _SIZE),
     "FLAGLINE_LL128_AR_WARPSYNC": ("warpsync", _SWITCH),
     "FLAGLINE_LL128_AR_WARPSYNC_THRESHOLD": ("warpsync_threshold", _SIZE),
     "FLAGLINE_LL128_THRESHOLD": ("ll128_threshold", _SIZE),
-    "FLAGLINE_NCCL_THRESHOLD": ("nccl_threshold", _SIZE_OR_OFF),
+    "FLAGLINE_NCCL_THRESHOLD": ("nccl_threshold", _size_or("off")),
+    "FLAGLINE_ONE_SHOT_THRESHOLD": ("one_shot_threshold", _size_or("auto")),
+    "FLAGLINE_CPU_ONE_SHOT_THRESHOLD": ("cpu_one_shot_threshold", _size_or("auto")),
     "FLAGLINE_MAX_SMS": ("max_sms", _Kind("a whole number, at least 1", _parse_count)),
     "FLAGLINE_TIER": ("tier", _choice({"auto": None} | {tier.value: tier for tier in Tier})),
     "FLAGLINE_SHOTS": ("shots", _choice({"auto": None, "1": 1, "2": 2})),
     "FLAGLINE_DEBUG": ("debug", _SWITCH),
     "FLAGLINE_CACHE_DIR": ("cache_dir", _FOLDER),
-    "FLAGLINE_HOST_ID": ("host_id", _Kind("any text", str)),
+    "FLAGLINE_HOST_ID": ("host_id", _Kind("any text", str, lambda value: value or "unset")),
+    _TUNING_FILE: ("tuning_file", _Kind("off or a file", str, lambda path: str(path or "none"))),
 }
-_PER_RANK = {"debug", "cache_dir", "host_id"}
+_PER_RANK = {"debug", "cache_dir", "host_id", "tuning_file"}
 
 
 def read_knobs(environ: Mapping[str, str] = os.environ) -> Knobs:
-    """The knobs that `environ` sets. An empty variable counts as unset."""
+    """The knobs that `environ` sets, and its tuning file. An empty variable counts as unset."""
     values: dict[str, Any] = {}
     for name in sorted(name for name in environ if name.upper().startswith(_PREFIX)):
         text = environ[name].strip()
@@ -116,7 +188,19 @@ def read_knobs(environ: Mapping[str, str] = os.environ) -> Knobs:
             raise ValueError(f"{name}={text!r} is not valid: it must be {kind.allowed}") from None
     if "cache_dir" not in values:
         values["cache_dir"] = _default_cache_dir(environ)
-    return Knobs(**values)
+    path, named = tuning_path(environ), values.pop("tuning_file", None)
+    if path is None or not (named or os.path.exists(path)):
+        return Knobs(**values)
+    if not os.path.exists(path):
+        raise ValueError(
+            f"{_TUNING_FILE}={named!r} is not valid: {path} does not exist. "
+            "Write it with `flagline tune`, or set the variable to off"
+        )
+    tables = {}
+    for size, table in tuning.read_tables(path).items():
+        left = {key: value for key, value in table.thresholds.items() if _field(key) not in values}
+        tables[size] = dataclasses.replace(table, thresholds=left)
+    return Knobs(**values, tuning_file=path, tables=tables)
 
 
 def _nearest(name: str) -> str:

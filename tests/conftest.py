@@ -61,6 +61,15 @@ def pytest_sessionfinish():
         _CLUSTER.release("cpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_tuning_file(tmp_path_factory):
+    """No test, and no process that one starts, reads or writes the developer's tuning file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("FLAGLINE_TUNING_FILE", raising=False)
+        yield
+
+
 @pytest.fixture
 def ranks(device):
     """The long-lived workers."""

@@ -35,6 +35,8 @@ SETTINGS = [
     ("FLAGLINE_LL128_THRESHOLD", "1000", "ll128_threshold", 1000),
     ("FLAGLINE_NCCL_THRESHOLD", "1G", "nccl_threshold", 1073741824),
     ("FLAGLINE_NCCL_THRESHOLD", "0", "nccl_threshold", 0),
+    ("FLAGLINE_ONE_SHOT_THRESHOLD", "48k", "one_shot_threshold", 49152),
+    ("FLAGLINE_CPU_ONE_SHOT_THRESHOLD", "0", "cpu_one_shot_threshold", 0),
     ("FLAGLINE_MAX_SMS", "1", "max_sms", 1),
     ("FLAGLINE_TIER", "ll128", "tier", Tier.LL128),
     ("FLAGLINE_TIER", " WarpSync ", "tier", Tier.WARPSYNC),
@@ -46,6 +48,12 @@ SETTINGS = [
     ("FLAGLINE_HOST_ID", "Rack-7", "host_id", "Rack-7"),
 ]
 PER_RANK = {"FLAGLINE_DEBUG", "FLAGLINE_CACHE_DIR", "FLAGLINE_HOST_ID"}
+
+
+@pytest.fixture(autouse=True)
+def _empty_home(monkeypatch, tmp_path):
+    """`read_knobs({})` would look for a tuning file in the real home."""
+    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @pytest.mark.parametrize(("text", "size"), [(t, n) for n, texts in SIZES.items() for t in texts])
@@ -80,12 +88,17 @@ def test_defaults():
         "warpsync_threshold": 33554432,
         "ll128_threshold": 33554432,
         "nccl_threshold": None,
+        "one_shot_threshold": None,
+        "cpu_one_shot_threshold": None,
         "max_sms": 64,
         "tier": None,
         "shots": None,
         "debug": False,
         "cache_dir": Path("/home/ada/.cache/flagline"),
         "host_id": None,
+        "tuning_file": None,
+        "tables": {},
+        "table": None,
     }
 
 

@@ -1,0 +1,160 @@
+"""The tuning file: thresholds for each group size, and the hardware that they were measured on.
+
+Users keep these files, so every later release must read version 1 as this module does.
+"""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import datetime
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flagline.collectives.sizes import SIZE_FORMS, format_size, parse_size
+from flagline.ipc.topology import Link
+
+VERSION = 1
+RANK_COUNTS = range(2, 9)
+# A threshold's key is its variable's name, in lower case and without "FLAGLINE_".
+CUDA_KEYS = (
+    "one_shot_threshold",
+    "ll128_ar_threshold",
+    "ll128_ar_warpsync_threshold",
+    "ll128_threshold",
+)
+CPU_KEYS = ("cpu_one_shot_threshold",)
+
+_LINKS = {"same_gpu": Link.SAME_GPU, "nvlink": Link.NVLINK, "pcie": Link.PCIE}
+_MAX_FILE_BYTES = 1 << 20
+
+
+class Hardware(NamedTuple):
+    """What the CUDA thresholds depend on. In a table, None matches anything."""
+
+    card: str | None = None
+    link: Link | None = None  # the worst in the group
+    shared_gpu: bool | None = None  # whether some GPU holds several ranks
+
+    def covers(self, found: Hardware) -> bool:
+        return all(mine in (None, theirs) for mine, theirs in zip(self, found, strict=True))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key} = {text}" for key, text in _hardware_entries(self).items())
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The entries for one group size."""
+
+    thresholds: Mapping[str, int] = dataclasses.field(hash=False)
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
+    date: datetime.date | None = None
+
+
+def read_tables(path: Path) -> dict[int, Table]:
+    """The file's tables by group size. Any fault is a ValueError that names the path."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {format_size(_MAX_FILE_BYTES)}")
+        return _parse(tomllib.loads(_decode(content)))
+    except OSError as error:
+        fault = f"it cannot be read: {error.strerror}"
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        fault = f'it is not TOML: {error}. A size with a unit needs quotes, as in "2 MiB"'
+    except ValueError as error:
+        fault = str(error)
+    raise ValueError(f"the tuning file {path} is not valid: {fault}")
+
+
+def format_tables(tables: Mapping[int, Table]) -> str:
+    """The text that `read_tables` turns back into `tables`."""
+    lines = ["# Written by `flagline tune`. Environment variables override it.", ""]
+    lines.append(f"version = {VERSION}")
+    for ranks, table in sorted(tables.items()):
+        entries = {"date": table.date.isoformat()} if table.date else {}
+        entries |= _hardware_entries(table.hardware)
+        for key in CUDA_KEYS + CPU_KEYS:
+            if key in table.thresholds:
+                entries[key] = f'"{format_size(table.thresholds[key])}"'
+        lines += ["", f"[ranks.{ranks}]", *(f"{key} = {text}" for key, text in entries.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _hardware_entries(hardware: Hardware) -> dict[str, str]:
+    link = None if hardware.link is None else hardware.link.name.lower()
+    values = hardware._asdict() | {"link": link}
+    return {k: json.dumps(v, ensure_ascii=False) for k, v in values.items() if v is not None}
+
+
+def _decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in content[:2]:  # UTF-16 without a mark: the first character of TOML is ASCII
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return re.sub(r"\r\n?", "\n", content.decode(encoding))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not text; save it as UTF-8 or UTF-16") from None
+
+
+def _parse(document: dict[str, Any]) -> dict[int, Table]:
+    # The version comes first, because a newer file may have keys that this release lacks.
+    if "version" not in document:
+        raise ValueError(f"it must start with `version = {VERSION}`")
+    version = document["version"]
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"version = {version} is from a newer Flagline, and this one reads version {VERSION}; "
+            "upgrade Flagline, or name another file in FLAGLINE_TUNING_FILE"
+        )
+    if type(version) is not int or version != VERSION:
+        raise _wrong("version", version, str(VERSION))
+    _check_keys("", document, ["version", "ranks"])
+    ranks = document.get("ranks", {})
+    _check_keys("ranks.", ranks, [str(count) for count in RANK_COUNTS])
+    return {int(count): _parse_table(f"ranks.{count}.", table) for count, table in ranks.items()}
+
+
+def _parse_table(where: str, entries: Any) -> Table:
+    _check_keys(where, entries, ["date", *Hardware._fields, *CUDA_KEYS, *CPU_KEYS])
+    card, link, shared_gpu, date = map(entries.get, (*Hardware._fields, "date"))
+    if card is not None and not (isinstance(card, str) and card.isprintable()):
+        raise _wrong(where + "card", card, 'a GPU\'s name, such as "NVIDIA H200"')
+    if link is not None and (link := _LINKS.get(str(link).lower())) is None:
+        raise _wrong(where + "link", entries["link"], "one of " + ", ".join(_LINKS))
+    if shared_gpu is not None and not isinstance(shared_gpu, bool):
+        raise _wrong(where + "shared_gpu", shared_gpu, "true or false, without quotes")
+    if date is not None:
+        try:
+            date = datetime.datetime.fromisoformat(str(date)).date()
+        except ValueError:
+            raise _wrong(where + "date", date, "a date such as 2026-01-31") from None
+    thresholds = {}
+    for key in CUDA_KEYS + CPU_KEYS:
+        if key in entries:
+            try:
+                thresholds[key] = parse_size(str(entries[key]))
+            except ValueError:
+                raise _wrong(where + key, entries[key], SIZE_FORMS) from None
+    return Table(thresholds, Hardware(card, link, shared_gpu), date)
+
+
+def _check_keys(where: str, table: Any, allowed: list[str]) -> None:
+    if not isinstance(table, dict):
+        raise _wrong(where.rstrip("."), table, "a table, as under the heading [ranks.2]")
+    for key in table:
+        if key not in allowed:
+            raise ValueError(f"{where}{key} is not a key: it must be one of {', '.join(allowed)}")
+
+
+def _wrong(key: str, value: object, allowed: str) -> ValueError:
+    return ValueError(f"{key} is {value!r}, but must be {allowed}")
