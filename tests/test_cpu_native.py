@@ -314,7 +314,7 @@ def test_ctrl_c_ends_a_wait_and_fails_the_group(pool):
 @pytest.mark.parametrize(
     ("call", "shift", "message"),
     [
-        (Call(Collective.BROADCAST).pack(), 0, "collective is 4"),
+        (Call(Collective.GATHER).pack(), 0, "collective is 9"),
         (Call(Collective.ALL_REDUCE, torch.float32, 4, Op.BOR).pack(), 0, "op 6 is not defined"),
         (Call(Collective.ALL_REDUCE, torch.bool, 4, Op.AVG).pack(), 0, "op 1 is not defined"),
         (Call(Collective.ALL_REDUCE, torch.complex64, 2).pack(), 0, "not defined for dtype"),

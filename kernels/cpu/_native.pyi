@@ -18,7 +18,7 @@ class Channel:
     """One rank's end of a group of 2 to 8 ranks.
 
     `scratch` has the address of each rank's segment, and `board` those of call.h's Board. The
-    caller keeps them all mapped until every `run` has returned. `timeout` bounds each wait, in
+    caller keeps them all mapped until every call has returned. `timeout` bounds each wait, in
     seconds.
     """
 
@@ -33,8 +33,28 @@ class Channel:
     def run(self, call: bytes, salt: int, two_shot: bool, src: int, dst: int, /) -> bool:
         """Run a packed Call on contiguous memory, without the GIL.
 
-        `salt` is a 64-bit hash of the call. `src` and `dst` are equal or do not overlap.
+        `salt` is a 64-bit hash of the call. `two_shot` matters only to all-reduce, and to reduce,
+        which is the same. `src` and `dst` do not overlap, or are equal (always, in a broadcast),
+        or the smaller is this rank's share of the larger.
         False means that this rank gave up: its report says why, the group is marked as failed,
-        and a float `dst` is full of NaN. An exception from a signal handler gives up likewise.
+        and a float `dst` is full of NaN, unless it is the root's in a broadcast. An exception from
+        a signal handler gives up likewise.
         A call that raises ValueError or TypeError for its arguments changes nothing.
+        """
+
+    def exchange(
+        self,
+        call: bytes,
+        salt: int,
+        sends: Sequence[tuple[int, int]],
+        receives: Sequence[tuple[int, int]],
+        /,
+    ) -> bool:
+        """Run a packed Call in which each pair of ranks has a size of its own.
+
+        Each list has one (address, bytes) pair a rank, this one included. An empty pair's address
+        may be 0. Sends may share memory. No receive may overlap a send, except that this rank's
+        two pairs for itself may be equal.
+        Ends as `run` does. If a sender's size is not the one expected, this rank gives up with
+        Fault.SPLITS, and its report's `missing` names those senders.
         """

@@ -89,6 +89,9 @@ class Exchange {
     return bank(peer, group_.epoch - 1).space_for(bytes);
   }
 
+  // Gives up for a cause that the collective found, and blames `ranks`.
+  void abandon(u32 ranks, Fault fault) { give_up(group_, call_, ranks, fault); }
+
  private:
   Bank& bank(int owner, u64 epoch) const { return group_.segments[owner]->banks[epoch % 2]; }
   u32 still_missing(u32 ranks) const;

@@ -1,12 +1,9 @@
 // The Python interface, which _native.pyi describes.
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "request.h"
 
 #include <cstdint>
 #include <cstring>
 #include <new>
-
-#include "collectives.h"
 
 namespace flagline::cpu {
 namespace {
@@ -20,21 +17,6 @@ struct Channel {
   u64 calls;  // the GIL guards these two
   bool busy;
 };
-
-// The arguments of run(), checked.
-struct Request {
-  Call call;
-  u64 salt;
-  bool two_shot;
-  Buffers buffers;
-  Kernel kernel;
-};
-
-template <class... Values>
-bool refuse(const char* format, Values... values) {
-  PyErr_Format(PyExc_ValueError, format, values...);
-  return false;
-}
 
 template <class T>
 bool parse_address(PyObject* object, const char* name, T** address) {
@@ -93,65 +75,6 @@ PyObject* channel_new(PyTypeObject* type, PyObject* args, PyObject* kwargs) {
   return reinterpret_cast<PyObject*>(self);
 }
 
-bool check_all_reduce(const InstructionSet& instructions, Request& request) {
-  const Call& call = request.call;
-  request.kernel = instructions.find_kernel(call.dtype, call.op);
-  if (!request.kernel) {
-    return refuse("op %d is not defined for dtype %d", int(call.op), int(call.dtype));
-  }
-  const size_t item = item_bytes(call.dtype);
-  if (call.item_bytes != item) {
-    return refuse("item_bytes is %u; dtype %d has %zu", call.item_bytes, int(call.dtype), item);
-  }
-  if (call.count > PTRDIFF_MAX / sizeof(u64)) {
-    return refuse("count is %llu; it must be below 2^60", call.count);
-  }
-  Buffers& buffers = request.buffers;
-  buffers.bytes = call.count * item;
-  const auto src = reinterpret_cast<uintptr_t>(buffers.src);
-  const auto dst = reinterpret_cast<uintptr_t>(buffers.dst);
-  if (buffers.bytes && !(src && dst)) {
-    return refuse("src or dst is null, but count is %llu", call.count);
-  }
-  if (src != dst && (src < dst ? dst - src : src - dst) < buffers.bytes) {
-    return refuse("src and dst overlap in part; they must be the same memory or apart");
-  }
-  return true;
-}
-
-bool parse_request(const Channel& channel, PyObject* const* args, Request& request) {
-  char* packed;
-  Py_ssize_t length;
-  if (PyBytes_AsStringAndSize(args[0], &packed, &length) < 0) return false;
-  if (length != sizeof(Call)) {
-    return refuse("call has %zd bytes; a packed Call has %zu", length, sizeof(Call));
-  }
-  std::memcpy(&request.call, packed, sizeof(Call));
-  request.salt = PyLong_AsUnsignedLongLongMask(args[1]);
-  if (request.salt == ~0ull && PyErr_Occurred()) return false;
-  const int two_shot = PyObject_IsTrue(args[2]);
-  if (two_shot < 0) return false;
-  request.two_shot = two_shot;
-  request.buffers.src = static_cast<const u8*>(PyLong_AsVoidPtr(args[3]));
-  if (!request.buffers.src && PyErr_Occurred()) return false;
-  request.buffers.dst = static_cast<u8*>(PyLong_AsVoidPtr(args[4]));
-  if (!request.buffers.dst && PyErr_Occurred()) return false;
-
-  switch (request.call.collective) {
-    case Collective::kAllReduce: return check_all_reduce(*channel.instructions, request);
-    case Collective::kBarrier: return true;
-    default:
-      return refuse("collective is %d; a channel runs all-reduce (0) and barrier (1)",
-                    int(request.call.collective));
-  }
-}
-
-bool dispatch(Exchange& exchange, const Request& request) {
-  if (request.call.collective == Collective::kBarrier) return barrier(exchange);
-  const auto all_reduce = request.two_shot ? all_reduce_two_shot : all_reduce_one_shot;
-  return all_reduce(exchange, request.kernel, request.buffers);
-}
-
 // Takes the GIL back for long enough to run Python's signal handlers.
 bool signal_raised(void* thread) {
   PyEval_RestoreThread(static_cast<PyThreadState*>(thread));
@@ -160,11 +83,23 @@ bool signal_raised(void* thread) {
   return raised;
 }
 
-PyObject* channel_run(PyObject* object, PyObject* const* args, Py_ssize_t count) {
-  if (count != 5) return PyErr_Format(PyExc_TypeError, "run() takes 5 arguments, not %zd", count);
-  Channel& self = *reinterpret_cast<Channel*>(object);
-  Request request = {};
-  if (!parse_request(self, args, request)) return nullptr;
+bool dispatch(Exchange& exchange, const Request& request) {
+  const Buffers& buffers = request.buffers;
+  switch (request.call.collective) {
+    case Collective::kBarrier: return barrier(exchange);
+    case Collective::kAllReduce:
+    case Collective::kReduce:
+      return request.two_shot ? all_reduce_two_shot(exchange, request.kernel, buffers)
+                              : all_reduce_one_shot(exchange, request.kernel, buffers);
+    case Collective::kReduceScatter: return reduce_scatter(exchange, request.kernel, buffers);
+    case Collective::kAllGather: return all_gather(exchange, buffers);
+    case Collective::kBroadcast: return broadcast(exchange, request.call.root, buffers);
+    case Collective::kAllToAll: return all_to_all(exchange, buffers);
+    default: return all_to_all_uneven(exchange, request.routes);
+  }
+}
+
+PyObject* perform(Channel& self, const Request& request) {
   const NumberedCall call = {++self.calls, request.call};
   const bool overlaps = self.busy;
   self.busy = true;
@@ -179,13 +114,33 @@ PyObject* channel_run(PyObject* object, PyObject* const* args, Py_ssize_t count)
     Exchange exchange(self.group, call, request.salt, {signal_raised, thread});
     done = dispatch(exchange, request);
   }
-  if (!done && request.buffers.bytes && is_float(request.call.dtype)) {
-    std::memset(request.buffers.dst, 0xFF, request.buffers.bytes);
+  if (!done && is_float(request.call.dtype)) {
+    for (const Span& output : request.routes.receives) {
+      if (output.bytes) std::memset(output.data, 0xFF, output.bytes);
+    }
   }
   PyEval_RestoreThread(thread);
 
   if (!overlaps) self.busy = false;
   return !done && PyErr_Occurred() ? nullptr : PyBool_FromLong(done);
+}
+
+PyObject* channel_run(PyObject* object, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5) return PyErr_Format(PyExc_TypeError, "run() takes 5 arguments, not %zd", count);
+  Channel& self = *reinterpret_cast<Channel*>(object);
+  Request request = {};
+  if (!parse_run(self.group, *self.instructions, args, request)) return nullptr;
+  return perform(self, request);
+}
+
+PyObject* channel_exchange(PyObject* object, PyObject* const* args, Py_ssize_t count) {
+  if (count != 4) {
+    return PyErr_Format(PyExc_TypeError, "exchange() takes 4 arguments, not %zd", count);
+  }
+  Channel& self = *reinterpret_cast<Channel*>(object);
+  Request request = {};
+  if (!parse_exchange(self.group, args, request)) return nullptr;
+  return perform(self, request);
 }
 
 PyObject* instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(chosen_set->name); }
@@ -219,6 +174,8 @@ PyObject* use_instruction_set(PyObject*, PyObject* name) {
 PyMethodDef channel_methods[] = {
     {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(channel_run)), METH_FASTCALL,
      "Run a packed Call; False if this rank gave up."},
+    {"exchange", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(channel_exchange)),
+     METH_FASTCALL, "Send and receive one span a rank; False if this rank gave up."},
     {},
 };
 
