@@ -1,0 +1,364 @@
+"""The process group. torch calls its methods directly, from Python and from C++."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import os
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+from torch.autograd import profiler
+
+from flagline.collectives import arguments
+from flagline.collectives.arguments import ReduceOp
+from flagline.collectives.backend import functional, lists
+from flagline.collectives.backend.point_to_point import PointToPoint
+from flagline.collectives.backend.work import Batch, HostWork, StreamWork, Tensors, Work
+from flagline.collectives.backend.worker import Worker
+from flagline.collectives.communicator import Communicator
+from flagline.ipc.errors import CollectiveError
+from flagline.kernels.protocol.call import Call, Collective
+
+NAME = "flagline"
+
+# The communicator's fast path takes an op's kind. A ReduceOp hashes to its kind's number, and that
+# is much quicker to get than its `op`. PREMUL_SUM is left out, as its factor is in the object.
+_KINDS: dict[int, ReduceOp] = {
+    hash(dist.ReduceOp(kind)): kind
+    for name, kind in dist.ReduceOp.RedOpType.__members__.items()
+    if name not in ("PREMUL_SUM", "UNUSED")
+}
+# Stands in for any call's options. As in torch, a call that is given none is asynchronous.
+_DEFAULTS = types.SimpleNamespace(
+    asyncOp=True, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), rootRank=0
+)
+_LINGER_SECONDS = 2.0
+
+_open: set[FlaglineGroup] = set()
+
+
+def _op(opts: Any) -> ReduceOp:
+    op: ReduceOp = opts.reduceOp
+    return _KINDS.get(hash(op), op)
+
+
+def _only(values: list[Any]) -> Any:
+    if not isinstance(values, list | tuple) or len(values) != 1:
+        raise ValueError("a rank gives one tensor, or one list of tensors, in a list of length 1")
+    return values[0]
+
+
+def _event(name: str) -> contextlib.AbstractContextManager[object]:
+    if profiler._is_profiler_enabled:
+        return profiler.record_function(f"{NAME}:{name}")
+    return contextlib.nullcontext()
+
+
+class FlaglineGroup(dist.ProcessGroup):
+    """Subclasses the group itself: before torch 2.14, a backend cannot be written in Python.
+
+    A call returns None only if it is synchronous: torch's C++ callers would crash on it.
+    """
+
+    supports_splitting = False
+    supports_coalescing = True
+    supports_time_estimate = False
+
+    def __init__(self, store: Store, rank: int, size: int, timeout: datetime.timedelta):
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.options = types.SimpleNamespace(_timeout=timeout)
+        self._name = self._description = ""
+        self._store = store
+        self._worker = Worker("flagline-worker")
+        self._backlog = self._worker.backlog
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._batch: list[Work] | None = None
+        self._communicator = Communicator._from_store(store, rank, size, timeout)
+        try:
+            self._peers = PointToPoint(store, self._communicator, timeout)
+        except BaseException:
+            self._communicator._abort()
+            raise
+        functional.route_all_gather_out(FlaglineGroup)
+        _open.add(self)
+
+    # The next three are the hot calls, so their synchronous form skips `_call`.
+
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:  # type: ignore[override]
+        if opts.asyncOp or self._backlog or profiler._is_profiler_enabled:
+            return self.allreduce_coalesced(tensors, opts)
+        op = opts.reduceOp
+        for tensor in tensors:
+            self._communicator.all_reduce(tensor, _KINDS.get(hash(op), op))
+        return None
+
+    def all_gather_single(
+        self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        if opts.asyncOp or self._backlog or profiler._is_profiler_enabled:
+            return self.all_gather_single_coalesced([out], [tensor], opts)
+        self._communicator.all_gather(tensor, out)
+        return None
+
+    def reduce_scatter_single(
+        self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        if opts.asyncOp or self._backlog or profiler._is_profiler_enabled:
+            return self.reduce_scatter_single_coalesced([out], [tensor], opts)
+        op = opts.reduceOp
+        self._communicator.reduce_scatter(tensor, _KINDS.get(hash(op), op), out)
+        return None
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        op = _op(opts)
+
+        def call() -> None:
+            for tensor in tensors:
+                self._communicator.all_reduce(tensor, op)
+
+        return self._call("all_reduce", opts, tensors, [], call)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        pairs = list(zip(outputs, inputs, strict=True))
+
+        def call() -> None:
+            for out, tensor in pairs:
+                self._communicator.all_gather(tensor, out)
+
+        return self._call("all_gather", opts, outputs, inputs, call)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        pairs, op = list(zip(outputs, inputs, strict=True)), _op(opts)
+
+        def call() -> None:
+            for out, tensor in pairs:
+                self._communicator.reduce_scatter(tensor, op, out)
+
+        return self._call("reduce_scatter", opts, outputs, inputs, call)
+
+    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        call, tensor = self._communicator.broadcast, _only(tensors)
+        return self._call("broadcast", opts, tensors, [], call, tensor, opts.rootRank)
+
+    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        call, tensor = self._communicator._reduce, _only(tensors)
+        return self._call("reduce", opts, tensors, [], call, tensor, _op(opts), opts.rootRank)
+
+    def allgather(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        pairs = [(list(each), tensor) for each, tensor in zip(outputs, inputs, strict=True)]
+
+        def call() -> None:
+            for each, tensor in pairs:
+                lists.all_gather(self._communicator, each, tensor)
+
+        return self._call("all_gather", opts, [t for each in outputs for t in each], inputs, call)
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        """Here the outer list goes by rank."""
+        return self.allgather([list(each) for each in zip(*outputs, strict=True)], inputs, opts)
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS
+    ) -> Work | None:
+        shares = list(_only(inputs))
+        args = (self._communicator, _only(outputs), shares, _op(opts))
+        return self._call("reduce_scatter", opts, outputs, shares, lists.reduce_scatter, *args)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        shares = list(_only(outputs)) if outputs else []
+        args = (self._communicator, shares, _only(inputs), opts.rootRank)
+        return self._call("gather", opts, shares, inputs, lists.gather, *args)
+
+    def scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS
+    ) -> Work | None:
+        shares = list(_only(inputs)) if inputs else []
+        args = (self._communicator, _only(outputs), shares, opts.rootRank)
+        return self._call("scatter", opts, outputs, shares, lists.scatter, *args)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        args = (Collective.ALL_TO_ALL_UNEVEN, list(inputs), list(outputs))
+        return self._call("all_to_all", opts, outputs, inputs, self._communicator._exchange, *args)
+
+    def all_to_all_single(
+        self,
+        out: torch.Tensor,
+        tensor: torch.Tensor,
+        receive_splits: list[int],
+        send_splits: list[int],
+        opts: Any = _DEFAULTS,
+    ) -> Work | None:
+        args = (tensor, out, list(send_splits) or None, list(receive_splits) or None)
+        return self._call("all_to_all", opts, [out], [tensor], self._communicator.all_to_all, *args)
+
+    # The names before torch 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def barrier(self, opts: Any = _DEFAULTS) -> Work | None:
+        comm = self._communicator
+        if not opts.asyncOp:
+            return self._call("barrier", opts, [], [], comm.barrier)
+        # The worker must not wait for CUDA calls: by then they may include later ones.
+        comm.synchronize()
+        key, nothing = (Collective.BARRIER,), torch.empty(0, device="cpu")
+
+        def meet() -> None:
+            comm._prepare(key, Call(Collective.BARRIER), nothing.device).run(nothing, nothing)
+
+        return self._call("barrier", opts, [], [], meet)
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        with _event("send"):
+            return self._noted(self._peers.post(True, _only(tensors), peer, tag))
+
+    def recv(self, tensors: Tensors, peer: int | None, tag: int = 0) -> Work:
+        with _event("recv"):
+            return self._noted(self._peers.post(False, _only(tensors), peer, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def start_coalescing(self, device: object = None) -> None:
+        self._batch = []
+        self._peers.hold()
+
+    def end_coalescing(self, device: object = None) -> Work:
+        works, self._batch = self._batch or [], None
+        self._peers.release()
+        return Batch(works)
+
+    _start_coalescing = start_coalescing
+    _end_coalescing = end_coalescing
+
+    def _call(
+        self,
+        name: str,
+        opts: Any,
+        outputs: Tensors,
+        inputs: Tensors,
+        function: Callable[..., object],
+        *args: object,
+    ) -> Work | None:
+        """Run `function(*args)` now, on the side stream, or on the worker."""
+        with _event(name):
+            # A functional collective's result is awaited here, on the caller's stream and thread.
+            tensors = [arguments.as_tensor(tensor, "tensor") for tensor in (*outputs, *inputs)]
+            on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
+            if on_gpu and len(on_gpu) < len(tensors):
+                raise ValueError(f"{name} was given CPU and CUDA tensors; it takes one kind")
+            if not opts.asyncOp:
+                if not on_gpu:
+                    self._worker.drain(self._communicator._abort)
+                function(*args)
+                return None
+            results = tensors[: len(outputs)]
+            if on_gpu:
+                return self._noted(self._aside(name, results, tensors, lambda: function(*args)))
+            self._communicator._check_usable()
+            self._communicator._check()
+            work = HostWork(name, results, self._communicator._abort)
+            self._worker.submit(work, lambda: function(*args))
+            return self._noted(work)
+
+    def _aside(
+        self, name: str, outputs: Tensors, tensors: Tensors, call: Callable[[], object]
+    ) -> Work:
+        device = tensors[0].device
+        if device not in self._streams:
+            # Peers spin until this rank's blocks are placed, so those go ahead of compute.
+            self._streams[device] = torch.cuda.Stream(device, priority=-1)
+        origin, side = torch.cuda.current_stream(device), self._streams[device]
+        side.wait_stream(origin)
+        try:
+            with torch.cuda.stream(side):
+                call()
+        except BaseException:
+            origin.wait_stream(side)  # some of it may be queued, and no work will hold its tensors
+            raise
+        return StreamWork(name, outputs, tensors, origin, side, self._communicator._check)
+
+    def _noted(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def shutdown(self) -> None:
+        """Finish the calls that are pending, and free everything."""
+        _open.discard(self)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._worker.stop, _LINGER_SECONDS)
+            stack.callback(self._communicator.close)
+            stack.callback(self._peers.close, _LINGER_SECONDS)
+            self._worker.drain(self._communicator._abort)
+
+    def abort(self) -> None:
+        _open.discard(self)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._worker.stop, _LINGER_SECONDS)
+            stack.callback(self._peers.close, 0)
+            self._communicator._abort()
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        warnings.warn(
+            f"a {NAME} group keeps the timeout that it was made with, {self.options._timeout}",
+            stacklevel=2,
+        )
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+
+def _shut_down_all() -> None:
+    """A thread that comes back from torch's C++ while Python is exiting aborts the process."""
+    for group in list(_open):
+        with contextlib.suppress(CollectiveError):  # the watchdog has logged it
+            group.shutdown()
+
+
+atexit.register(_shut_down_all)
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,163 @@
+"""Carries CUDA tensors between this rank and one peer: by NCCL, unless the two share a GPU."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from flagline.collectives.backend.mailbox import Mailbox, Message, as_bytes
+from flagline.collectives.backend.work import Future, HostWork, StreamWork, Work
+from flagline.collectives.backend.worker import Worker
+from flagline.ipc.exchange import Exchange
+
+
+class Transfer(Work):
+    """A message that is started later: at the end of its batch, or once its link is up."""
+
+    def __init__(self, message: Message):
+        super().__init__(str(message), [message.tensor])
+        self.message = message
+        self.start: HostWork | None = None
+        self.started: Work | None = None
+
+    def join(self, deadline: float | None) -> None:
+        self._await_start(deadline).join(deadline)
+
+    def is_completed(self) -> bool:
+        if self.start is None or not self.start.is_completed():
+            return False
+        return self.started is None or self.started.is_completed()
+
+    def get_future(self) -> Future:
+        return self._await_start(None).get_future()
+
+    def _source_rank(self) -> int:
+        assert self.message.peer is not None
+        return self.message.peer
+
+    def _await_start(self, deadline: float | None) -> Work:
+        if self.start is None:
+            raise ValueError(f"{self.name} starts when its batch ends; wait for it after that")
+        self.start.join(deadline)
+        assert self.started is not None
+        return self.started
+
+
+class Link:
+    """Each pair has an NCCL communicator of its own, so no other rank has to take part.
+
+    Coming up needs both ranks. That happens on a thread, or sends around a ring would block.
+    """
+
+    def __init__(
+        self,
+        pair: Exchange,
+        mailbox: Mailbox,
+        device: torch.device,
+        shares_gpu: Callable[[str], bool],
+    ):
+        self._pair = pair
+        self._mailbox = mailbox
+        self._device = device
+        self._shares_gpu = shares_gpu
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._worker = Worker("flagline-link")
+        self._up = False
+        self._failure: Exception | None = None
+        self._nccl: Any = None
+
+    def start(self, transfers: list[Transfer]) -> None:
+        """Start them together, so that a send does not hold up a receive behind it."""
+        start = HostWork(transfers[0].name, [])
+        for transfer in transfers:
+            transfer.start = start
+        if self._up:
+            self._worker.drain(lambda: None)
+            start.run(lambda: self._issue(transfers))
+            start.wait()
+            return
+
+        def connect_and_issue() -> None:
+            torch.cuda.set_device(self._device)
+            self._connect(transfers[0].name)
+            self._issue(transfers)
+
+        self._worker.submit(start, connect_and_issue)
+
+    @property
+    def capturable(self) -> bool:
+        return self._up and self._nccl is not None
+
+    def close(self, linger: float) -> None:
+        """With no time to linger, NCCL's pending calls are cut short."""
+        self._worker.stop(linger)
+        if self.capturable:
+            (self._nccl.shutdown if linger else self._nccl.abort)()
+            self._nccl = None
+
+    def _connect(self, purpose: str) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._up:
+            return
+        try:
+            if not self._shares_gpu(purpose):
+                # NCCL's own wait for the peer has no deadline.
+                self._pair.gather(f"connecting for {purpose}", lambda: None)
+                self._pair.gather(f"starting NCCL for {purpose}", self._start_nccl)
+        except Exception as error:
+            self._failure = error
+            raise
+        self._up = True
+
+    def _start_nccl(self) -> None:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = datetime.timedelta(seconds=self._pair.timeout)
+        self._nccl = dist.ProcessGroupNCCL(self._pair.store, self._pair.index, 2, options)
+        # NCCL connects each direction on its first use, and blocks the host while it does.
+        with torch.cuda.stream(self._stream):
+            out, back = (torch.zeros(16, dtype=torch.uint8, device=self._device) for _ in range(2))
+            self._exchange([(self._nccl.send, out), (self._nccl.recv, back)])
+        self._stream.synchronize()
+
+    def _exchange(self, calls: list[tuple[Callable[..., object], torch.Tensor]]) -> None:
+        """One NCCL group, which the current stream then waits for."""
+        if not calls:
+            return
+        self._nccl._start_coalescing()
+        try:
+            for call, data in calls:
+                call([data], 1 - self._pair.index, 0)
+        finally:
+            work = self._nccl._end_coalescing()
+        work.wait()
+
+    def _issue(self, transfers: list[Transfer]) -> None:
+        if self._nccl is None:
+            for transfer in transfers:
+                transfer.started = self._mailbox.post(transfer.message)
+            return
+        messages = [transfer.message for transfer in transfers]
+        with torch.cuda.stream(self._stream), torch.inference_mode():
+            for message in messages:
+                assert message.ready is not None
+                self._stream.wait_event(message.ready)
+            staged = [(message, message.buffer(self._device)) for message in messages]
+            self._exchange(
+                [
+                    (self._nccl.send if message.sending else self._nccl.recv, as_bytes(buffer))
+                    for message, buffer in staged
+                    if buffer.numel()
+                ]
+            )
+            for message, buffer in staged:
+                if not message.sending and buffer is not message.tensor:
+                    message.tensor.copy_(buffer)
+        for transfer in transfers:
+            origin, tensors = transfer.message.origin, transfer.outputs
+            assert origin is not None
+            transfer.started = StreamWork(transfer.name, tensors, tensors, origin, self._stream)

@@ -1,0 +1,94 @@
+"""torch.distributed's list forms, in terms of the communicator's calls."""
+
+from __future__ import annotations
+
+import torch
+
+from flagline.collectives import arguments
+from flagline.collectives.arguments import ReduceOp
+from flagline.collectives.backend.work import Tensors
+from flagline.collectives.communicator import Communicator
+from flagline.kernels.protocol.call import Collective
+
+# Unlike no_grad, this mode may also write to inference tensors.
+_untracked = torch.inference_mode
+
+
+def _checked(comm: Communicator, tensors: Tensors, name: str, like: torch.Tensor) -> Tensors:
+    """One plain tensor a rank, each with the dtype and device of `like`."""
+    if len(tensors) != comm.size:
+        raise ValueError(f"{name} has {len(tensors)} tensors; it must have {comm.size}, one a rank")
+    tensors = [
+        arguments.as_tensor(tensor, f"{name}[{rank}]") for rank, tensor in enumerate(tensors)
+    ]
+    for rank, tensor in enumerate(tensors):
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            raise ValueError(
+                f"{name}[{rank}] is {tensor.dtype} on {tensor.device}; "
+                f"it must be {like.dtype} on {like.device}, like the call's other tensor"
+            )
+    return tensors
+
+
+def _check_own(tensors: Tensors, name: str, rank: int, own: torch.Tensor) -> None:
+    if tensors[rank].numel() != own.numel():
+        raise ValueError(
+            f"{name}[{rank}] has {tensors[rank].numel()} elements; "
+            f"it must have {own.numel()}, like this rank's own tensor"
+        )
+
+
+def _are_even(tensors: Tensors) -> bool:
+    return len({tensor.numel() for tensor in tensors}) == 1
+
+
+def all_gather(comm: Communicator, outputs: Tensors, tensor: torch.Tensor) -> None:
+    tensor = arguments.as_tensor(tensor, "tensor")
+    outputs = _checked(comm, outputs, "tensor_list", tensor)
+    _check_own(outputs, "tensor_list", comm.rank, tensor)
+    if not _are_even(outputs):
+        comm._exchange(Collective.ALL_GATHER_UNEVEN, [tensor] * comm.size, outputs)
+        return
+    for rank, output in enumerate(outputs):
+        arguments.as_tensor(output, f"tensor_list[{rank}]", written=True)
+    with _untracked():
+        rows = comm.all_gather(tensor, tensor.new_empty(comm.size, tensor.numel()))
+        for output, row in zip(outputs, rows, strict=True):
+            output.copy_(row.view(output.shape))
+
+
+def reduce_scatter(comm: Communicator, out: torch.Tensor, inputs: Tensors, op: ReduceOp) -> None:
+    out = arguments.as_tensor(out, "output", written=True)
+    inputs = _checked(comm, inputs, "input_list", out)
+    _check_own(inputs, "input_list", comm.rank, out)
+    with _untracked():
+        joined = torch.cat([tensor.reshape(-1) for tensor in inputs])
+        if _are_even(inputs):
+            comm.reduce_scatter(joined, op, out)
+            return
+        shares = joined.split([tensor.numel() for tensor in inputs])
+        for root, share in enumerate(shares):
+            comm._reduce(share, op, root)
+        out.copy_(shares[comm.rank].view(out.shape))
+
+
+def gather(comm: Communicator, outputs: Tensors, tensor: torch.Tensor, root: int) -> None:
+    arguments.parse_root(root, comm.size)
+    tensor = arguments.as_tensor(tensor, "tensor")
+    nothing = [tensor.new_empty(0)] * comm.size
+    if comm.rank == root:
+        outputs = _checked(comm, outputs, "gather_list", tensor)
+        _check_own(outputs, "gather_list", root, tensor)
+    sends = [*nothing[:root], tensor, *nothing[root + 1 :]]
+    comm._exchange(Collective.GATHER, sends, outputs if comm.rank == root else nothing, root)
+
+
+def scatter(comm: Communicator, out: torch.Tensor, inputs: Tensors, root: int) -> None:
+    arguments.parse_root(root, comm.size)
+    out = arguments.as_tensor(out, "tensor")
+    nothing = [out.new_empty(0)] * comm.size
+    if comm.rank == root:
+        inputs = _checked(comm, inputs, "scatter_list", out)
+        _check_own(inputs, "scatter_list", root, out)
+    receives = [*nothing[:root], out, *nothing[root + 1 :]]
+    comm._exchange(Collective.SCATTER, inputs if comm.rank == root else nothing, receives, root)

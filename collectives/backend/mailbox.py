@@ -1,0 +1,177 @@
+"""Messages between two ranks over gloo. A CUDA tensor's go through host memory."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from flagline.collectives import staging
+from flagline.collectives.backend.work import HostWork
+from flagline.ipc.errors import CollectiveError
+from flagline.ipc.exchange import Exchange
+
+# A header goes under the caller's tag, and its payload under a tag of its own from here up.
+TAGS = 1 << 30
+_UNSENT_TAG = 2 * TAGS - 1
+
+
+class Message(NamedTuple):
+    sending: bool
+    tensor: torch.Tensor
+    peer: int | None  # None receives from any rank
+    tag: int
+    # For a CUDA tensor: the caller's stream, and the point on it at which the call was made.
+    origin: torch.cuda.Stream | None = None
+    ready: torch.cuda.Event | None = None
+
+    def __str__(self) -> str:
+        dtype = str(self.tensor.dtype).removeprefix("torch.")
+        peer = "any rank" if self.peer is None else f"rank {self.peer}"
+        call, way = ("send", "to") if self.sending else ("recv", "from")
+        return f"{call}({self.tensor.numel()} x {dtype}, tag {self.tag}) {way} {peer}"
+
+    def buffer(self, device: torch.device) -> torch.Tensor:
+        """The tensor, if its memory on `device` can travel as it is, or else one that can."""
+        tensor = self.tensor
+        if tensor.device == device and staging.is_direct(tensor):
+            return tensor
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        return staged.copy_(tensor) if self.sending else staged
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A contiguous tensor of one element may have any stride, which view() would refuse.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _connect(exchange: Exchange, one_host: bool) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    place = (exchange.store, exchange.rank, len(exchange.members))
+    timeout = datetime.timedelta(seconds=exchange.timeout)
+    if not one_host or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo(*place, timeout)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
+    options._timeout = timeout
+    options._threads = 1
+    return gloo(*place, options)
+
+
+class Mailbox:
+    """Each message in flight has a thread, as gloo's waits cannot be polled and ignore Ctrl-C.
+
+    A header with the size goes first: gloo aborts the process if a message outgrows its buffer.
+    """
+
+    def __init__(self, exchange: Exchange, one_host: bool):
+        self._exchange = exchange
+        self._serials = itertools.count()
+        self._flying: dict[threading.Thread, Message] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+        def connect() -> None:
+            self._gloo = _connect(exchange, one_host)
+
+        # The round also keeps a quick rank from hanging up on one that is still connecting.
+        exchange.gather("connecting the ranks for send and recv", connect)
+
+    def post(self, message: Message) -> HostWork:
+        """Headers are posted by the caller, so messages match in the order of the calls."""
+        work = HostWork(str(message), [message.tensor])
+        gloo = self._gloo
+        payload_tag = TAGS + next(self._serials) % (TAGS - 1)
+        fields = [self._exchange.rank, message.tensor.nbytes, payload_tag]
+        header = torch.tensor(fields, dtype=torch.int64, device="cpu")
+        with self._explaining(message):
+            if message.sending:
+                posted = gloo.send([header], message.peer, message.tag)
+            elif message.peer is None:
+                posted = gloo.recv_anysource([header], message.tag)
+            else:
+                posted = gloo.recv([header], message.peer, message.tag)
+
+        def send() -> None:
+            with self._copying(message):
+                payload = as_bytes(message.buffer(header.device))
+            sent = gloo.send([payload], message.peer, payload_tag)
+            posted.wait()
+            sent.wait()
+
+        def receive() -> None:
+            posted.wait()
+            work.source, nbytes, tag = header.tolist()
+            if nbytes != message.tensor.nbytes:
+                unwanted = header.new_empty(nbytes, dtype=torch.uint8)
+                gloo.recv([unwanted], work.source, tag).wait()
+                raise ValueError(
+                    f"{message} has room for {message.tensor.nbytes} bytes, but rank "
+                    f"{work.source} sent {nbytes}; the sizes must be equal"
+                )
+            buffer = message.buffer(header.device)
+            gloo.recv([as_bytes(buffer)], work.source, tag).wait()
+            if buffer is not message.tensor:
+                with self._copying(message):
+                    message.tensor.copy_(buffer)
+
+        self._start(message, work, send if message.sending else receive)
+        return work
+
+    def close(self, linger: float) -> None:
+        """Give sends so long to leave, and make the other messages fail."""
+        self._join(linger, lambda message: message.sending)
+        for peer in {message.peer for message in list(self._flying.values())} - {None}:
+            # gloo has no way to cancel, but it closes its connections when a wait times out.
+            with contextlib.suppress(RuntimeError):
+                unsent = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNSENT_TAG)
+                unsent.wait(datetime.timedelta(milliseconds=1))
+        self._join(1.0, lambda message: message.peer is not None)
+        self._gloo = None
+
+    def _start(self, message: Message, work: HostWork, transfer: Callable[[], None]) -> None:
+        def call() -> None:
+            with self._explaining(message), torch.inference_mode():
+                transfer()
+
+        def serve() -> None:
+            work.run(call)
+            del self._flying[threading.current_thread()]
+
+        thread = threading.Thread(target=serve, name="flagline-message", daemon=True)
+        self._flying[thread] = message
+        thread.start()
+
+    def _join(self, seconds: float, wanted: Callable[[Message], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        for thread, message in self._flying.copy().items():
+            if wanted(message) and thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _copying(self, message: Message) -> contextlib.AbstractContextManager[object]:
+        """For a blocking copy of the tensor: after its caller's earlier work, and no later work."""
+        if message.ready is None:
+            return contextlib.nullcontext()
+        message.ready.synchronize()
+        device = message.tensor.device
+        torch.cuda.set_device(device)  # or leaving the stream would start CUDA on GPU 0
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device, priority=-1)
+        return torch.cuda.stream(self._streams[device])
+
+    @contextlib.contextmanager
+    def _explaining(self, message: Message) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = f"failed: {error}"
+            if "Timed out" in str(error):
+                cause = f"timed out after {self._exchange.timeout:g} s"
+            raise CollectiveError(f"on rank {self._exchange.rank}, {message} {cause}") from error

@@ -1,0 +1,210 @@
+"""Handles on calls that may not be complete."""
+
+from __future__ import annotations
+
+import datetime
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+Tensors: TypeAlias = list[torch.Tensor]
+Future: TypeAlias = "torch.futures.Future[Tensors]"
+Timeout: TypeAlias = datetime.timedelta | None
+
+_WATCH_SECONDS = 0.25
+
+
+def _nothing() -> None:
+    pass
+
+
+class Work(dist.Work):
+    """As in torch, a timeout of zero means none."""
+
+    def __init__(self, name: str, outputs: Tensors):
+        super().__init__()
+        self.name = name
+        self.outputs = outputs
+
+    def wait(self, timeout: Timeout = None) -> bool:
+        self.join(time.monotonic() + timeout.total_seconds() if timeout else None)
+        return True
+
+    def join(self, deadline: float | None) -> None:
+        raise NotImplementedError
+
+    def result(self) -> Tensors:
+        return self.outputs
+
+    def _overdue(self) -> Exception:
+        return dist.DistBackendError(
+            f"{self.name} timed out: it is still pending after the time given to wait()"
+        )
+
+
+class HostWork(Work):
+    """A call that another thread runs. `interrupted` is told if a signal ends a wait for it."""
+
+    def __init__(self, name: str, outputs: Tensors, interrupted: Callable[[], None] = _nothing):
+        super().__init__(name, outputs)
+        self.source = -1
+        self.watch: Callable[[], None] = _nothing  # raises once waiting is pointless
+        self._interrupted = interrupted
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._triggers: list[torch.futures.Future[None]] = []
+
+    def run(self, call: Callable[[], object]) -> None:
+        """Make the call, wake the waiters, and run the futures' callbacks."""
+        try:
+            call()
+        except Exception as error:
+            self._error = error
+        with self._lock:
+            self._done.set()
+            triggers, self._triggers = self._triggers, []
+        for trigger in triggers:
+            trigger.set_result(None)
+
+    def join(self, deadline: float | None) -> None:
+        while not self._pause(deadline):
+            self.watch()
+            if deadline is not None and time.monotonic() > deadline:
+                raise self._overdue()
+        self._outcome()
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Any:
+        return self._error
+
+    def _source_rank(self) -> int:
+        return self.source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future:
+        # C++ takes what set_exception stores for a value, and crashes. It does see an error that
+        # a callback raises.
+        trigger: torch.futures.Future[None] = torch.futures.Future()
+        future = trigger.then(lambda _: self._outcome())
+        with self._lock:
+            if not self._done.is_set():
+                self._triggers.append(trigger)
+                return future
+        trigger.set_result(None)
+        return future
+
+    def _pause(self, deadline: float | None) -> bool:
+        left = _WATCH_SECONDS if deadline is None else deadline - time.monotonic()
+        try:
+            return self._done.wait(min(left, _WATCH_SECONDS))
+        except BaseException:
+            self._interrupted()
+            raise
+
+    def _outcome(self) -> Tensors:
+        if self._error is not None:
+            raise self._error
+        return self.outputs
+
+
+class StreamWork(Work):
+    """A call that has just been queued on `side`, for a caller on `origin`.
+
+    The allocator would give a freed tensor's memory to the next kernel on `origin`. So the work
+    holds the tensors until that stream has waited for it. Only a work that is dropped before then
+    falls back on record_stream, which delays reuse by as much as the host runs ahead.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        outputs: Tensors,
+        held: Tensors,
+        origin: torch.cuda.Stream,
+        side: torch.cuda.Stream,
+        check: Callable[[], None] = _nothing,
+    ):
+        super().__init__(name, outputs)
+        self._held = held
+        self._origin = origin
+        self._side = side
+        self._check = check
+        self._event = side.record_event()
+
+    def __del__(self) -> None:
+        for tensor in self._held:
+            tensor.record_stream(self._side)
+
+    def join(self, deadline: float | None) -> None:
+        if deadline is not None:
+            self._poll(deadline)
+        self._check()
+        current = torch.cuda.current_stream(self._side.device)
+        current.wait_event(self._event)
+        if current == self._origin:
+            self._held = []
+
+    def is_completed(self) -> bool:
+        return self._event.query()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Any:
+        try:
+            self._check()
+        except dist.DistBackendError as error:
+            return error
+        return None
+
+    def get_future(self) -> Future:
+        self._check()
+        future: Future = torch.futures.Future(devices=[self._side.device])
+        # The future records an event on the stream that is current, and its users wait for that.
+        with torch.cuda.stream(self._side):
+            future.set_result(self.outputs)
+        return future
+
+    def _poll(self, deadline: float) -> None:
+        """A blocking wait in the driver would ignore Ctrl-C."""
+        start = time.monotonic()
+        while not self._event.query():
+            self._check()
+            now = time.monotonic()
+            if now > deadline:
+                raise self._overdue()
+            time.sleep(min(0.01, (now - start) / 50))
+
+
+class Batch(Work):
+    """The calls made in one coalescing block."""
+
+    def __init__(self, works: Sequence[Work]):
+        super().__init__("a batch", [tensor for work in works for tensor in work.outputs])
+        self._works = works
+
+    def join(self, deadline: float | None) -> None:
+        for work in self._works:
+            work.join(deadline)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> Future:
+        """It waits first, since torch cannot merge futures that carry CUDA events."""
+        self.join(None)
+        devices: list[Any] = list({tensor.device for tensor in self.outputs if tensor.is_cuda})
+        future: Future = torch.futures.Future(devices=devices)
+        future.set_result(self.outputs)
+        return future
