@@ -1,12 +1,14 @@
-"""Checks a collective's arguments, and stages tensors that the engines cannot take as they are."""
+"""Checks a collective's arguments."""
 
 from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import Callable
-from typing import TypeAlias, cast
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -30,12 +32,26 @@ def parse_timeout(timeout: float | datetime.timedelta) -> float:
     return min(float(seconds), _LONGEST_TIMEOUT)
 
 
-def op_kind(op: ReduceOp) -> OpKind:
+def parse_root(root: int, size: int) -> int:
+    if isinstance(root, bool) or not isinstance(root, int | np.integer):
+        raise TypeError(f"root={root!r} must be an integer from 0 to {size - 1}")
+    if not 0 <= root < size:
+        raise ValueError(f"root={root} must be a rank of the group, from 0 to {size - 1}")
+    return int(root)
+
+
+def split_op(op: Any, dtype: torch.dtype) -> tuple[OpKind, float | torch.Tensor | None]:
+    """The operation, and what each rank first multiplies its input by."""
     if isinstance(op, OpKind):
-        return op
-    if isinstance(op, dist.ReduceOp):
-        return cast(OpKind, op.op)  # type: ignore[attr-defined]
-    raise TypeError(f"op={op!r} must be a torch.distributed.ReduceOp, such as ReduceOp.SUM")
+        return op, None
+    if type(op) is not cast(object, dist.ReduceOp):
+        raise TypeError(f"op={op!r} must be a torch.distributed.ReduceOp, such as ReduceOp.SUM")
+    kind, factor = op.__getstate__()
+    if kind.name != "PREMUL_SUM":
+        return kind, None
+    if not dtype.is_floating_point:
+        raise ValueError(f"cannot reduce {dtype} with PREMUL_SUM: the dtype must be a float")
+    return dist.ReduceOp.SUM, factor.reshape(()) if isinstance(factor, torch.Tensor) else factor
 
 
 def parse_op(kind: OpKind, dtype: torch.dtype) -> Op:
@@ -55,82 +71,132 @@ def parse_op(kind: OpKind, dtype: torch.dtype) -> Op:
     return _OPS[kind]
 
 
-def plain(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """The dense CPU or CUDA tensor behind an argument."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.wait()  # type: ignore[attr-defined]
+def as_tensor(array: Any, name: str, written: bool = False) -> torch.Tensor:
+    """The dense CPU or CUDA tensor behind an argument, sharing its memory."""
+    if isinstance(array, torch.Tensor):
+        tensor = array.wait() if type(array).__name__ == "AsyncCollectiveTensor" else array  # type: ignore[attr-defined]
+    elif isinstance(array, np.ndarray):
+        tensor = _from_numpy(array, name, written)
+    elif hasattr(array, "__dlpack__"):
+        tensor = torch.from_dlpack(array)  # type: ignore[attr-defined]
+    else:
+        raise TypeError(
+            f"{name} must be a torch.Tensor, a NumPy array or a DLPack object, "
+            f"not {type(array).__name__}"
+        )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout} {tensor.dtype}")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; it must be on the CPU or a CUDA device")
     if tensor.numel() and not tensor.data_ptr():
         raise TypeError(f"{name}, a {type(tensor).__name__}, has no memory; pass a plain tensor")
+    if written and not tensor.is_contiguous():
+        strides = zip(tensor.shape, tensor.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in strides):
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, so some of "
+                "its elements overlap in memory; a tensor that is written must not be expanded"
+            )
     return tensor
 
 
-def check_writable(tensor: torch.Tensor, name: str) -> None:
-    if tensor.numel() and any(
-        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
+def _from_numpy(array: np.ndarray[Any, Any], name: str, written: bool) -> torch.Tensor:
+    steps = all(stride >= 0 and stride % max(1, array.itemsize) == 0 for stride in array.strides)
+    if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative and steps):
+        if written:
+            raise ValueError(
+                f"{name} (dtype {array.dtype.str}, strides {array.strides}, "
+                f"{'writeable' if array.flags.writeable else 'read-only'}) cannot take a result: it "
+                "must be writeable and aligned, in native byte order, with no negative stride"
+            )
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def pair(tensor: Any, out: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A call's source and destination; with no `out` they are one."""
+    source = as_tensor(tensor, "tensor", written=out is None)
+    if out is None:
+        return source, source
+    destination = as_tensor(out, "out", written=True)
+    _check_like(destination, "out", source)
+    return source, destination
+
+
+def _check_like(other: torch.Tensor, name: str, tensor: torch.Tensor) -> None:
+    if other.dtype != tensor.dtype:
+        raise TypeError(f"{name} has dtype {other.dtype}; it must have the input's, {tensor.dtype}")
+    if other.device != tensor.device:
+        raise ValueError(f"{name} is on {other.device}; it must be on the input's, {tensor.device}")
+
+
+def new_rows(array: Any, tensor: torch.Tensor, rows: int) -> Any:
+    """A new output with rows like those of `tensor`; a NumPy array if the input `array` is one."""
+    out = torch.empty((rows, *tensor.shape[1:]), dtype=tensor.dtype, device=tensor.device)
+    return out.numpy() if isinstance(array, np.ndarray) else out
+
+
+def share_of(tensor: torch.Tensor, name: str, size: int) -> int:
+    """How many rows each rank has of a tensor that is split equally."""
+    if not tensor.dim() or len(tensor) % size:
         raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, so several of "
-            "its elements overlap in memory; a tensor that is written must not be expanded"
+            f"{name} has shape {tuple(tensor.shape)}; "
+            f"its first dimension must be a multiple of the group's {size} ranks"
+        )
+    return len(tensor) // size
+
+
+def check_multiple(
+    whole: torch.Tensor, name: str, part: torch.Tensor, part_name: str, times: int
+) -> None:
+    if whole.numel() != times * part.numel():
+        raise ValueError(
+            f"{name} has {whole.numel()} elements (shape {tuple(whole.shape)}); it must have "
+            f"{times * part.numel()}, which is {times} x the {part.numel()} of {part_name} "
+            f"(shape {tuple(part.shape)})"
         )
 
 
-def check_like(out: torch.Tensor, tensor: torch.Tensor) -> None:
-    if out.dtype != tensor.dtype:
-        raise TypeError(f"out has dtype {out.dtype}; it must have the input's, {tensor.dtype}")
-    if out.device != tensor.device:
-        raise ValueError(f"out is on {out.device}; it must be on the input's, {tensor.device}")
+def parse_splits(splits: Sequence[int], name: str, size: int) -> list[int]:
+    try:
+        rows = [operator.index(count) for count in splits]
+    except TypeError:
+        raise TypeError(f"{name}={splits!r} must be a list of {size} integers") from None
+    if len(rows) != size or min(rows) < 0:
+        raise ValueError(f"{name}={rows} must have {size} row counts, one a rank, none negative")
+    return rows
 
 
-def is_direct(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory holds its values, in order."""
-    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+def split(
+    tensor: torch.Tensor, name: str, splits: Sequence[int] | None, splits_name: str, size: int
+) -> Sequence[torch.Tensor]:
+    if splits is None:
+        rows = [share_of(tensor, name, size)] * size
+    else:
+        rows = parse_splits(splits, splits_name, size)
+    if not tensor.dim() or sum(rows) != len(tensor):
+        raise ValueError(
+            f"{splits_name}={rows} adds up to {sum(rows)}; it must add up to the first dimension "
+            f"of {name}, whose shape is {tuple(tensor.shape)}"
+        )
+    return tensor.detach().split_with_sizes(rows)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether any object is an ordinary tensor that an engine can take as it is."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.layout is torch.strided
-        and is_direct(tensor)
-        and not tensor.is_nested
-    )
-
-
-def is_plain_twin(out: torch.Tensor, tensor: torch.Tensor) -> bool:
-    return (
-        is_plain(out)
-        and (out.shape, out.dtype, out.device) == (tensor.shape, tensor.dtype, tensor.device)
-        and not overlap(out, tensor)
-    )
-
-
-def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share a byte."""
-    a, b = first.data_ptr(), second.data_ptr()
-    return a < b + second.nbytes and b < a + first.nbytes
-
-
-def run_staged(
-    run: Callable[[torch.Tensor, torch.Tensor], None], tensor: torch.Tensor, out: torch.Tensor
-) -> None:
-    """Run an element-wise call, copying whichever side the engines cannot use."""
-    # Unlike no_grad, this mode may also write to inference tensors.
-    with torch.inference_mode():
-        direct = is_direct(tensor)
-        source = tensor if direct else _like(tensor).copy_(tensor)
-        if is_direct(out) and (source.data_ptr() == out.data_ptr() or not overlap(source, out)):
-            run(source, out)
-            return
-        destination = _like(out) if direct else source
-        run(source, destination)
-        out.copy_(destination)
-
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+def exchange_lists(
+    sends: Sequence[Any], receives: Sequence[Any], rank: int, size: int
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    if (len(sends), len(receives)) != (size, size):
+        raise ValueError(
+            f"got {len(sends)} inputs and {len(receives)} outputs; "
+            f"there must be {size} of each, one a rank"
+        )
+    inputs = [as_tensor(tensor, "an input") for tensor in sends]
+    outputs = [as_tensor(tensor, "an output", written=True) for tensor in receives]
+    for tensor in inputs + outputs:
+        _check_like(tensor, "a tensor of the list", inputs[0])
+    if inputs[rank].numel() != outputs[rank].numel():
+        raise ValueError(
+            f"rank {rank} sends itself {inputs[rank].numel()} elements and expects "
+            f"{outputs[rank].numel()}; its own two splits must be equal"
+        )
+    return inputs, outputs

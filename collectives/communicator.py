@@ -2,111 +2,117 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import datetime
-import logging
-import os
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
-from flagline.collectives import arguments, startup
+from flagline.collectives import arguments, staging
 from flagline.collectives.arguments import OpKind, ReduceOp
+from flagline.collectives.core import Core
 from flagline.collectives.engine import Prepared
-from flagline.collectives.host import HostGroup
-from flagline.ipc.errors import CollectiveError
-from flagline.ipc.exchange import Exchange
-from flagline.kernels.protocol.call import MAX_RANKS, Call, Collective
+from flagline.kernels.protocol.call import Call, Collective
 
-log = logging.getLogger("flagline")
+# A torch tensor, a NumPy array or any other DLPack object.
+Array = TypeVar("Array")
 
 _CPU = torch.device("cpu")
-_MOST_PREPARED = 4096  # a serving job may see a new length on every call
-
-# A captured graph may use a communicator that Python no longer refers to, so only close() ends one.
-_open: set[Communicator] = set()
+_SUM = dist.ReduceOp.SUM
 
 
-class Communicator:
-    """Collectives among the ranks of a process group. Every rank makes the same calls in order.
+class Communicator(Core):
+    """Collectives among the ranks of a process group or an mpi4py communicator.
 
-    Making one is collective. `timeout` bounds each wait, and defaults to the group's.
+    Making one is collective, and every rank then makes the same calls in the same order. A CUDA
+    call is queued on the current stream; a CPU call returns when it is complete. `timeout` bounds
+    each wait, and defaults to the group's.
     """
 
     __module__ = "flagline"
 
-    def __init__(
-        self,
-        group: dist.ProcessGroup | None = None,
-        *,
-        timeout: float | datetime.timedelta | None = None,
-    ):
-        group = startup.resolve_group(group)
-        if timeout is None:
-            timeout = startup.group_timeout(group)
-        self._start(startup.group_store(group), group.rank(), group.size(), timeout)
-
-    @classmethod
-    def _from_store(
-        cls, store: Store, rank: int, size: int, timeout: float | datetime.timedelta
-    ) -> Self:
-        self = cls.__new__(cls)
-        self._start(store, rank, size, timeout)
-        return self
-
-    def _start(
-        self, store: Store, rank: int, size: int, timeout: float | datetime.timedelta
-    ) -> None:
-        self.rank = rank
-        self.size = size
-        exchange = Exchange.fresh(store, rank, size, arguments.parse_timeout(timeout))
-        self._knobs, hosts = startup.agree(exchange)
-        if size > MAX_RANKS or len(set(hosts)) > 1:
-            raise exchange.fail(
-                f"the group has {size} ranks on {len(set(hosts))} hosts; "
-                f"it must have 1 to {MAX_RANKS} on one host"
-            )
-        if self._knobs.debug:
-            _show_debug_log()
-        self._ranks = HostGroup(exchange, self._knobs)
-        self._prepared: dict[tuple[object, ...], Prepared] = {}
-        self._unusable = ""
-        _open.add(self)
-
-    def all_reduce(
-        self,
-        tensor: torch.Tensor,
-        op: ReduceOp = dist.ReduceOp.SUM,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Combine the ranks' tensors in rank order, in place or into `out`, and return the result.
-
-        A CUDA call is queued on the current stream; a CPU call returns when it is complete.
-        """
+    def all_reduce(self, tensor: Array, op: ReduceOp = _SUM, out: Array | None = None) -> Array:
+        """Combine the ranks' tensors in rank order, in place or into `out`, and return the result."""
         result = tensor if out is None else out
-        if type(op) is OpKind and arguments.is_plain(tensor):
-            # A call seen before has passed every check that its key covers.
-            key = (Collective.ALL_REDUCE, tensor.device, tensor.dtype, tensor.numel(), op)
-            prepared = self._prepared.get(key)
-            if prepared and (result is tensor or arguments.is_plain_twin(result, tensor)):
-                prepared.run(tensor, result)
-                return result
-        source = destination = arguments.plain(tensor, "tensor")
-        if out is not None:
-            destination = arguments.plain(out, "out")
-            arguments.check_like(destination, source)
+        if not self._repeat(Collective.ALL_REDUCE, tensor, result, op):
+            source, destination = arguments.pair(tensor, out)
             if destination.shape != source.shape:
                 raise ValueError(
                     f"out has shape {tuple(destination.shape)}; "
                     f"it must have the input's, {tuple(source.shape)}"
                 )
-        arguments.check_writable(destination, "tensor" if out is None else "out")
-        prepared = self._prepare_reduction(Collective.ALL_REDUCE, source, source.numel(), op)
-        arguments.run_staged(prepared.run, source, destination)
+            self._run(Collective.ALL_REDUCE, source, destination, op)
         return result
+
+    def reduce_scatter(self, tensor: Array, op: ReduceOp = _SUM, out: Array | None = None) -> Array:
+        """Combine the ranks' tensors as all_reduce does, and return this rank's share of dim 0."""
+        if out is None:
+            source = arguments.as_tensor(tensor, "tensor")
+            out = arguments.new_rows(
+                tensor, source, arguments.share_of(source, "tensor", self.size)
+            )
+        if not self._repeat(Collective.REDUCE_SCATTER, tensor, out, op):
+            source, destination = arguments.pair(tensor, out)
+            arguments.check_multiple(source, "tensor", destination, "out", self.size)
+            self._run(Collective.REDUCE_SCATTER, source, destination, op)
+        return out
+
+    def all_gather(self, tensor: Array, out: Array | None = None) -> Array:
+        """Return the ranks' tensors joined along dim 0, in rank order."""
+        if out is None:
+            source = arguments.as_tensor(tensor, "tensor")
+            out = arguments.new_rows(
+                tensor, source, self.size * (len(source) if source.dim() else 1)
+            )
+        if not self._repeat(Collective.ALL_GATHER, tensor, out):
+            source, destination = arguments.pair(tensor, out)
+            arguments.check_multiple(destination, "out", source, "tensor", self.size)
+            self._run(Collective.ALL_GATHER, source, destination)
+        return out
+
+    def broadcast(self, tensor: Array, root: int = 0) -> Array:
+        """Give every rank the tensor of the group's rank `root`, in place."""
+        root = arguments.parse_root(root, self.size)
+        if not self._repeat(Collective.BROADCAST, tensor, tensor, root=root):
+            source = arguments.as_tensor(tensor, "tensor", written=self.rank != root)
+            if self.rank == root:
+                source = staging.direct(source)
+            self._run(Collective.BROADCAST, source, source, root=root)
+        return tensor
+
+    def all_to_all(
+        self,
+        tensor: Array,
+        out: Array | None = None,
+        send_splits: Sequence[int] | None = None,
+        receive_splits: Sequence[int] | None = None,
+    ) -> Array:
+        """Send the r-th part of dim 0 to rank r, and return the parts received, in rank order.
+
+        The splits count rows, and default to equal parts. All ranks give splits, or none does.
+        """
+        if send_splits is None and receive_splits is None:
+            if out is None:
+                source = arguments.as_tensor(tensor, "tensor")
+                rows = self.size * arguments.share_of(source, "tensor", self.size)
+                out = arguments.new_rows(tensor, source, rows)
+            if not self._repeat(Collective.ALL_TO_ALL, tensor, out):
+                source, destination = arguments.pair(tensor, out)
+                arguments.share_of(source, "tensor", self.size)
+                arguments.check_multiple(destination, "out", source, "tensor", 1)
+                self._run(Collective.ALL_TO_ALL, source, destination)
+            return out
+        source = arguments.as_tensor(tensor, "tensor")
+        sends = arguments.split(source, "tensor", send_splits, "send_splits", self.size)
+        if out is None:
+            if receive_splits is None:
+                raise ValueError("send_splits needs receive_splits, or an out to split equally")
+            rows = sum(arguments.parse_splits(receive_splits, "receive_splits", self.size))
+            out = arguments.new_rows(tensor, source, rows)
+        destination = arguments.pair(source, out)[1]
+        receives = arguments.split(destination, "out", receive_splits, "receive_splits", self.size)
+        self._exchange(Collective.ALL_TO_ALL_UNEVEN, sends, receives)
+        return out
 
     def barrier(self) -> None:
         """Return once every rank has called it, and has finished its queued CUDA calls."""
@@ -116,92 +122,85 @@ class Communicator:
         nothing = torch.empty(0, device=_CPU)
         prepared.run(nothing, nothing)
 
-    def synchronize(self) -> None:
-        """Wait for this rank's queued CUDA calls, and raise if any call has failed."""
+    def _reduce(self, tensor: torch.Tensor, op: ReduceOp, root: int) -> None:
+        """An all-reduce whose result only the root keeps."""
+        root = arguments.parse_root(root, self.size)
+        source = arguments.as_tensor(tensor, "tensor", written=self.rank == root)
+        destination = source if self.rank == root else staging.like(source)
+        self._run(Collective.REDUCE, source, destination, op, root)
+
+    def _exchange(
+        self,
+        collective: Collective,
+        sends: Sequence[torch.Tensor],
+        receives: Sequence[torch.Tensor],
+        root: int = 0,
+    ) -> None:
+        """Send sends[r] to each rank r, and fill receives[r] from it."""
         self._check_usable()
-        self._ranks.synchronize()
+        sends, receives = arguments.exchange_lists(sends, receives, self.rank, self.size)
+        call = Call(collective, sends[0].dtype, root=arguments.parse_root(root, self.size))
+        self._log_choice(call, sends[0].device, "exchange")
+        with staging.exchanging(sends, receives) as staged:
+            self._ranks.exchange(call, *staged)
 
-    def close(self) -> None:
-        """Wait for the queued calls and free everything. Graphs that hold its calls end with it."""
-        if not self._unusable:
-            self._retire("the communicator is closed")
-            self._ranks.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _check(self) -> None:
-        """Raise if a call is already known to have failed."""
-        if not self._unusable:
-            self._ranks.check()
-
-    def _abort(self) -> None:
-        """Make the waits of every rank give up now, and close."""
-        if not self._unusable:
-            self._ranks.abort(f"rank {self.rank} aborted the group")
-            self.close()
-
-    def _describe(self, tensor: torch.Tensor) -> tuple[str, int]:
-        """How a sum of this tensor runs, and on how many blocks."""
-        prepared = self._prepare_reduction(
-            Collective.ALL_REDUCE, tensor, tensor.numel(), dist.ReduceOp.SUM
-        )
+    def _describe(self, tensor: torch.Tensor, collective: str = "all_reduce") -> tuple[str, int]:
+        """How a call with this input runs, and on how many blocks."""
+        kind, count = Collective[collective.upper()], tensor.numel()
+        results = {
+            Collective.ALL_GATHER: count * self.size,
+            Collective.REDUCE_SCATTER: count // self.size,
+        }
+        prepared = self._lookup(kind, tensor, results.get(kind, count), _SUM, 0)
         return prepared.method, prepared.blocks
 
-    def _prepare_reduction(
-        self, collective: Collective, tensor: torch.Tensor, elements: int, op: ReduceOp
+    def _repeat(
+        self, collective: Collective, tensor: Any, out: Any, op: ReduceOp = _SUM, root: int = 0
+    ) -> bool:
+        """The hot path: run a call on ordinary tensors that is like one already checked."""
+        if type(op) is not OpKind or not staging.is_plain(tensor):
+            return False
+        device, dtype, count = tensor.device, tensor.dtype, tensor.numel()
+        results = count
+        if out is not tensor:
+            if not (staging.is_plain(out) and out.dtype == dtype and out.device == device):
+                return False
+            if not collective.in_shares and out.shape != tensor.shape:
+                return False
+            if not staging.can_run(tensor, out, self.rank):
+                return False
+            results = out.numel()
+        if collective is Collective.ALL_TO_ALL and (not tensor.dim() or len(tensor) % self.size):
+            return False
+        prepared = self._prepared.get((collective, device, dtype, count, results, op, root))
+        if prepared is None:
+            return False
+        prepared.run(tensor, out)
+        return True
+
+    def _run(
+        self,
+        collective: Collective,
+        source: torch.Tensor,
+        destination: torch.Tensor,
+        op: ReduceOp = _SUM,
+        root: int = 0,
+    ) -> None:
+        kind, factor = arguments.split_op(op, source.dtype)
+        prepared = self._lookup(collective, source, destination.numel(), kind, root)
+        staging.run(prepared.run, source, destination, self.rank, factor)
+
+    def _lookup(
+        self, collective: Collective, source: torch.Tensor, results: int, op: OpKind, root: int
     ) -> Prepared:
-        dtype, kind = tensor.dtype, arguments.op_kind(op)
-        key = (collective, tensor.device, dtype, elements, kind)
+        dtype, count = source.dtype, source.numel()
+        key = (collective, source.device, dtype, count, results, op, root)
         if prepared := self._prepared.get(key):
             return prepared
-        code = arguments.parse_op(kind, dtype)
-        if dtype.is_complex:
-            dtype, elements = dtype.to_real(), 2 * elements
-        return self._prepare(key, Call(collective, dtype, elements, code), tensor.device)
-
-    def _prepare(self, key: tuple[object, ...], call: Call, device: torch.device) -> Prepared:
-        self._check_usable()
-        prepared = self._ranks.prepare(call, device)
-        if self._knobs.debug:
-            grid = f" on {prepared.blocks} blocks" if prepared.blocks else ""
-            log.debug("rank %d: %s on %s: %s%s", self.rank, call, device, prepared.method, grid)
-        if len(self._prepared) >= _MOST_PREPARED:
-            self._prepared.clear()
-        self._prepared[key] = prepared
-        return prepared
-
-    def _check_usable(self) -> None:
-        if self._unusable:
-            raise ValueError(self._unusable)
-
-    def _retire(self, reason: str) -> None:
-        self._unusable = reason
-        self._prepared.clear()
-        _open.discard(self)
-
-
-def _show_debug_log() -> None:
-    log.setLevel(logging.DEBUG)
-    if not log.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("flagline: %(message)s"))
-        log.addHandler(handler)
-
-
-def _close_all() -> None:
-    for communicator in list(_open):
-        with contextlib.suppress(CollectiveError):  # the watchdog has logged it
-            communicator.close()
-
-
-def _forget_all() -> None:
-    for communicator in list(_open):
-        communicator._retire("a forked process cannot use its parent's communicator")
-
-
-atexit.register(_close_all)
-os.register_at_fork(after_in_child=_forget_all)
+        elements = max(count, results) // self.size if collective.in_shares else count
+        call = Call(collective, dtype, elements, root=root)
+        if collective.reduces:
+            call = call._replace(op=arguments.parse_op(op, dtype))
+            if dtype.is_complex:
+                call = call._replace(dtype=dtype.to_real(), elements=2 * elements)
+        return self._prepare(key, call, source.device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -41,19 +41,28 @@ class CpuEngine:
     def prepare(self, call: Call) -> Prepared:
         shots = tiers.choose_cpu_shots(call, len(self._scratch.addresses), self._knobs)
         packed, salt, two_shot = call.pack(), call.salt(), shots == 2
-        native, users, board = self._channel.run, self._board.users, self._board
+        native, guarded = self._channel.run, self._guarded
 
         def run(source: torch.Tensor, destination: torch.Tensor) -> None:
-            users.append(None)
-            try:
-                if board.closed or not native(
-                    packed, salt, two_shot, source.data_ptr(), destination.data_ptr()
-                ):
-                    raise self._error(call)
-            finally:
-                users.pop()
+            guarded(call, native, packed, salt, two_shot, source.data_ptr(), destination.data_ptr())
 
         return Prepared(run, f"shared memory {tiers.name_form(shots)}")
+
+    def exchange(
+        self, call: Call, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+    ) -> None:
+        sides = ([(t.data_ptr(), t.nbytes) for t in side] for side in (sends, receives))
+        self._guarded(call, self._channel.exchange, call.pack(), call.salt(), *sides)
+
+    def _guarded(self, call: Call, native: Callable[..., bool], *arguments: object) -> None:
+        """Keeps the memory mapped while the extension runs."""
+        board = self._board
+        board.users.append(None)
+        try:
+            if board.closed or not native(*arguments):
+                raise self._error(call)
+        finally:
+            board.users.pop()
 
     def close(self) -> None:
         self._scratch.close()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from cuda.bindings import driver as cuda
 from flagline.collectives import tiers
 from flagline.collectives.board import Board, Lane
 from flagline.collectives.engine import Prepared
+from flagline.collectives.foreign import ForeignEngine
 from flagline.collectives.knobs import Knobs
-from flagline.collectives.nccl_engine import NcclEngine
 from flagline.collectives.streams import StreamOrder
+from flagline.collectives.tuning import Hardware
 from flagline.ipc import topology
 from flagline.ipc.cuda import DeviceScratch
 from flagline.ipc.exchange import Exchange
@@ -24,8 +26,8 @@ from flagline.ipc.topology import Link
 from flagline.kernels import driver
 from flagline.kernels.protocol import call as calls
 from flagline.kernels.protocol.call import Call
-from flagline.kernels.protocol.layout import Launch, Layout, initial_front
-from flagline.kernels.protocol.library import Library
+from flagline.kernels.protocol.layout import ExchangeLaunch, Grid, Launch, Layout, initial_front
+from flagline.kernels.protocol.library import Library, exchange_grid, plan_grid
 from flagline.kernels.protocol.tier import Tier
 
 log = logging.getLogger("flagline")
@@ -46,13 +48,14 @@ class CudaEngine:
         purpose: str,
     ):
         self._exchange = exchange
-        self._device = device
+        self.device = device
         self._board = board
         self._knobs = knobs
         self._error = error
         self.unchecked = False  # whether a call was queued since the last good synchronize
         self._lock = threading.Lock()
-        self._nccl: NcclEngine | None = None
+        self._foreign: ForeignEngine | None = None
+        self._exchanges: dict[Call, driver.Launcher] = {}
         self._scratch: DeviceScratch | None = None
         self._link, blocks = self._survey(purpose)
         self._layout = Layout(len(exchange.members), blocks)
@@ -68,8 +71,8 @@ class CudaEngine:
         """The worst link in the group, and how many blocks every rank can keep resident."""
 
         def describe() -> dict[str, Any]:
-            gpu = torch.cuda.get_device_properties(self._device)
-            return {"uuid": f"GPU-{gpu.uuid}", "sms": gpu.multi_processor_count}
+            gpu = torch.cuda.get_device_properties(self.device)
+            return {"uuid": f"GPU-{gpu.uuid}", "card": gpu.name, "sms": gpu.multi_processor_count}
 
         gpus = self._exchange.gather(f"finding the GPUs for {purpose}", describe)
         uuids = [gpu["uuid"] for gpu in gpus]
@@ -77,6 +80,10 @@ class CudaEngine:
             f"asking NVML about the GPUs for {purpose}", lambda: topology.worst_link(uuids)
         )
         link = Link(min(links))
+        found = Hardware.of([gpu["card"] for gpu in gpus], uuids, link)
+        self._knobs, untuned = self._knobs.for_gpus(found)
+        if untuned and self._exchange.index == 0:
+            log.warning("%s", untuned)
         if link is Link.NONE and self._exchange.index == 0:
             log.warning(
                 "some GPUs of this group have no peer access to each other, so NCCL carries its "
@@ -94,9 +101,7 @@ class CudaEngine:
         exchange, board = self._exchange, self._board
 
         def load() -> None:
-            self._library = Library(
-                self._device.index, len(exchange.members), self._knobs.cache_dir
-            )
+            self._library = Library(self.device.index, len(exchange.members), self._knobs.cache_dir)
             driver.call("cuMemHostRegister", board.address, board.nbytes, _PORTABLE_AND_MAPPED)
             stack.callback(cuda.cuMemHostUnregister, board.address)
             self._mapped_board = int(driver.call("cuMemHostGetDevicePointer", board.address, 0))
@@ -112,33 +117,15 @@ class CudaEngine:
         )
         stack.callback(self._scratch.unmap)
 
-    def prepare(self, call: Call, device: torch.device) -> Prepared:
-        if device != self._device:
-            raise ValueError(
-                f"the tensor is on {device}, but this rank's calls in this group are on "
-                f"{self._device}; a rank uses one GPU in a group"
-            )
-        limit = self._knobs.nccl_threshold
-        if self._scratch is None or (limit is not None and call.nbytes > limit):
-            if self._nccl is None:
-                self._nccl = NcclEngine(self._exchange.branch("nccl"))
-                self._resources.callback(self._nccl.close)
-            foreign = self._nccl.prepare(call)
+    def prepare(self, call: Call) -> Prepared:
+        size, limit = self._layout.ranks, self._knobs.nccl_threshold
+        if self._scratch is None or (limit is not None and tiers.total_bytes(call, size) > limit):
+            foreign = self._nccl().prepare(call)
             return foreign._replace(run=self._in_order(call, lambda a, b, _: foreign.run(a, b)))
-        size = len(self._exchange.members)
         choice = tiers.choose_cuda(call, size, self._knobs, self._link >= Link.NVLINK)
-        share = call.nbytes if choice.shots == 1 else -(-call.nbytes // size)
-        kernel, inline = self._library.kernel(call, *choice)
-        grid = self._layout.grid(choice.tier, share, inline)
-        launcher = driver.Launcher(
-            device.index,
-            kernel,
-            grid.blocks,
-            grid.threads,
-            self._parameter(self._scratch, call, choice.tier, grid.units),
-            early=self._library.launches_early,
-        )
-        parameter = launcher.parameter
+        grid = plan_grid(call, *choice, self._layout)
+        parameter = self._parameter(self._scratch, call, choice.tier, grid.units)
+        launcher = self._launcher(self._library.kernel(call, *choice), grid, parameter)
 
         def launch(source: torch.Tensor, destination: torch.Tensor, stream: int) -> None:
             parameter.source = source.data_ptr()
@@ -146,6 +133,40 @@ class CudaEngine:
             launcher(stream)
 
         return Prepared(self._in_order(call, launch), str(choice), grid.blocks)
+
+    def exchange(
+        self, call: Call, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+    ) -> None:
+        """No size sends an exchange to NCCL: the ranks' sizes differ, and all must choose alike."""
+        if self._scratch is None:
+            foreign = self._nccl()
+            self._in_order(call, lambda a, b, _: foreign.exchange(call, a, b))(sends, receives)
+            return
+        if call not in self._exchanges:
+            whole = ExchangeLaunch(launch=self._parameter(self._scratch, call, Tier.BULK, 0))
+            grid = exchange_grid(self._layout)
+            self._exchanges[call] = self._launcher(self._library.exchange, grid, whole)
+        launcher = self._exchanges[call]
+
+        def launch(sends: Any, receives: Any, stream: int) -> None:
+            for name, tensors in (("sends", sends), ("receives", receives)):
+                words = [word for t in tensors for word in (t.data_ptr(), t.nbytes)]
+                getattr(launcher.parameter, name)[: len(words)] = words
+            launcher(stream)
+
+        self._in_order(call, launch)(sends, receives)
+
+    def _nccl(self) -> ForeignEngine:
+        if self._foreign is None:
+            self._foreign = ForeignEngine(self._exchange.branch("nccl"), "cuda")
+            self._resources.callback(self._foreign.close)
+        return self._foreign
+
+    def _launcher(self, kernel: Any, grid: Grid, parameter: ctypes.Structure) -> driver.Launcher:
+        early = self._library.launches_early
+        return driver.Launcher(
+            self.device.index, kernel, grid.blocks, grid.threads, parameter, early
+        )
 
     def _parameter(self, scratch: DeviceScratch, call: Call, tier: Tier, units: int) -> Launch:
         me, area = self._exchange.index, self._layout.areas[tier]
@@ -164,13 +185,13 @@ class CudaEngine:
         )
 
     def _in_order(
-        self, call: Call, launch: Callable[[torch.Tensor, torch.Tensor, int], None]
-    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        self, call: Call, launch: Callable[[Any, Any, int], None]
+    ) -> Callable[[Any, Any], None]:
         """Launch on the current stream, after the group's earlier calls, unless it has failed."""
-        board, order, lock, index = self._board, self._order, self._lock, self._device.index
+        board, order, lock, index = self._board, self._order, self._lock, self.device.index
         current_stream = torch._C._cuda_getCurrentRawStream
 
-        def run(source: torch.Tensor, destination: torch.Tensor) -> None:
+        def run(source: Any, destination: Any) -> None:
             with lock:
                 if board.closed or board.page.failed:
                     raise self._error(call)
@@ -184,18 +205,18 @@ class CudaEngine:
 
     def drain(self, whole_device: bool = False) -> None:
         """Only the whole device covers graphs that replay on other streams than the current."""
-        self._order.drain(torch._C._cuda_getCurrentRawStream(self._device.index))
+        self._order.drain(torch._C._cuda_getCurrentRawStream(self.device.index))
         if whole_device:
-            with driver.on_device(self._device.index):
+            with driver.on_device(self.device.index):
                 driver.call("cuCtxSynchronize")
 
     def unmap(self) -> None:
         """Let go of all but this rank's scratch."""
-        with self._lock, driver.on_device(self._device.index):
+        with self._lock, driver.on_device(self.device.index):
             cuda.cuCtxSynchronize()  # after a failure, kernels may still be on their way out
             self._resources.close()
 
     def free(self) -> None:
         if self._scratch is not None:
-            with driver.on_device(self._device.index):
+            with driver.on_device(self.device.index):
                 self._scratch.free()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,7 +36,7 @@ class HostGroup:
 
     def __init__(self, exchange: Exchange, knobs: Knobs):
         self._exchange = exchange
-        self._knobs = knobs
+        self._knobs = knobs.for_ranks(len(exchange.members))
         self._board = Board(exchange)
         self._watchdog = Watchdog(self._board, exchange.timeout)
         self._cpu: CpuEngine | None = None
@@ -48,19 +48,36 @@ class HostGroup:
         self.check(call)
         if len(self._exchange.members) == 1:
             return ALONE
-        common = (self._board, self._knobs, self._error, str(call))
+        return self._engine(call, device).prepare(call)
+
+    def exchange(
+        self, call: Call, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+    ) -> None:
+        self.check(call)
+        if len(self._exchange.members) == 1:
+            ALONE.run(sends[0], receives[0])
+        else:
+            self._engine(call, sends[0].device).exchange(call, sends, receives)
+
+    def _engine(self, call: Call, device: torch.device) -> CpuEngine | CudaEngine:
+        common = (self._board, self._knobs, self._error)
         if device.type == "cpu":
             if self._cpu is None:
                 with self._setting_up(call):
-                    self._cpu = CpuEngine(self._exchange.branch("cpu"), *common)
-            return self._cpu.prepare(call)
+                    self._cpu = CpuEngine(self._exchange.branch("cpu"), *common, str(call))
+            return self._cpu
         if self._cuda is None:
             # Imported late: CPU jobs and `import flagline` should not pay for the CUDA bindings.
             from flagline.collectives.cuda_engine import CudaEngine
 
             with self._setting_up(call):
-                self._cuda = CudaEngine(self._exchange.branch("cuda"), device, *common)
-        return self._cuda.prepare(call, device)
+                self._cuda = CudaEngine(self._exchange.branch("cuda"), device, *common, str(call))
+        if device != self._cuda.device:
+            raise ValueError(
+                f"the tensor is on {device}, but this rank's calls in this group are on "
+                f"{self._cuda.device}; a rank uses one GPU in a group"
+            )
+        return self._cuda
 
     def check(self, call: Call | None = None) -> None:
         if self._board.page.failed:

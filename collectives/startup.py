@@ -14,6 +14,8 @@ from flagline.collectives.knobs import Knobs, read_knobs
 from flagline.ipc import topology
 from flagline.ipc.exchange import Exchange
 
+DEFAULT_TIMEOUT = dist.constants.default_pg_timeout
+
 
 def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group is None:
@@ -23,7 +25,9 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group == cast(object, dist.GroupMember.NON_GROUP_MEMBER):
         raise ValueError("this rank is not a member of the group")
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group={group!r} must be a torch.distributed process group or None")
+        raise TypeError(
+            f"group={group!r} must be a torch.distributed process group, an mpi4py communicator or None"
+        )
     return group
 
 
@@ -35,7 +39,7 @@ def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
     """The timeout that the group was made with. Only its backends remember it."""
     backends: list[Any] = [group._get_backend(device) for device in group._device_types]
     timeouts = [b.options._timeout for b in backends if hasattr(b, "options")]
-    return min(timeouts, default=dist.constants.default_pg_timeout)
+    return min(timeouts, default=DEFAULT_TIMEOUT)
 
 
 def agree(exchange: Exchange) -> tuple[Knobs, list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flagline.collectives.knobs import Knobs
-from flagline.kernels.protocol.call import Call
+from flagline.kernels.protocol.call import MAX_RANKS, Call, Collective
 from flagline.kernels.protocol.tier import Tier
 
 # By group size, the largest all-reduce that takes one shot. Two ranks send the same bytes either
@@ -14,6 +14,16 @@ _CUDA_ONE_SHOT_BYTES = {2: 1 << 20, 3: 256 << 10, 4: 128 << 10} | dict.fromkeys(
     range(5, 9), 64 << 10
 )
 _CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(range(4, 8), 32 << 10)
+# Above this, the root's link would take longer to send n - 1 copies than a second step takes.
+_BROADCAST_ONE_SHOT_BYTES = 256 << 10
+# Where a barrier begins to cost less than the flags and the extra copies of ll128.
+_LL128_BYTES = {
+    Collective.REDUCE_SCATTER: 2 << 20,
+    Collective.ALL_GATHER: 2 << 20,
+    Collective.BROADCAST: 2 << 20,
+    Collective.ALL_TO_ALL: 2 << 20,
+}
+_ALL_REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE)
 
 
 class Choice(NamedTuple):
@@ -28,24 +38,54 @@ def name_form(shots: int) -> str:
     return "one-shot" if shots == 1 else "two-shot"
 
 
+def _limits(collective: Collective, size: int, knobs: Knobs) -> tuple[int, int, int]:
+    """The most bytes that take ll128, warpsync and one shot on CUDA."""
+    if collective in _ALL_REDUCES:
+        one_shot = knobs.one_shot_threshold
+        return (
+            knobs.ll128_ar_threshold,
+            knobs.warpsync_threshold if knobs.warpsync else -1,
+            _CUDA_ONE_SHOT_BYTES[size] if one_shot is None else one_shot,
+        )
+    limit = knobs.ll128_threshold
+    return min(limit, _LL128_BYTES[collective]), limit, _BROADCAST_ONE_SHOT_BYTES
+
+
+def _cpu_limit(size: int, knobs: Knobs) -> int:
+    chosen = knobs.cpu_one_shot_threshold
+    return _CPU_ONE_SHOT_BYTES[size] if chosen is None else chosen
+
+
+def total_bytes(call: Call, size: int) -> int:
+    """The size of a call's larger tensor, which is what the thresholds measure."""
+    return call.nbytes * (size if call.collective.in_shares else 1)
+
+
 def choose_cuda(call: Call, size: int, knobs: Knobs, whole_lines: bool) -> Choice:
     """`whole_lines` says that a 128-byte store reaches every peer whole, as LL128 needs."""
+    nbytes = total_bytes(call, size)
+    ll128, warpsync, one_shot = _limits(call.collective, size, knobs)
     if knobs.tier is not None:
         tier = knobs.tier
-    elif whole_lines and call.nbytes <= knobs.ll128_ar_threshold:
+    elif whole_lines and nbytes <= ll128:
         tier = Tier.LL128
-    elif knobs.warpsync and call.nbytes <= knobs.warpsync_threshold:
-        tier = Tier.WARPSYNC
     else:
-        tier = Tier.BULK
-    return Choice(tier, knobs.shots or (1 if call.nbytes <= _CUDA_ONE_SHOT_BYTES[size] else 2))
+        tier = Tier.WARPSYNC if nbytes <= warpsync else Tier.BULK
+    # A broadcast's second shot is among the receivers, so it takes two of them.
+    if call.collective.in_shares or (call.collective is Collective.BROADCAST and size == 2):
+        return Choice(tier, 1)
+    return Choice(tier, knobs.shots or (1 if nbytes <= one_shot else 2))
 
 
 def choose_cpu_shots(call: Call, size: int, knobs: Knobs) -> int:
-    return knobs.shots or (1 if call.nbytes <= _CPU_ONE_SHOT_BYTES[size] else 2)
+    if call.collective not in _ALL_REDUCES:
+        return 1
+    return knobs.shots or (1 if call.nbytes <= _cpu_limit(size, knobs) else 2)
 
 
 def boundaries(knobs: Knobs, size: int) -> list[int]:
-    """The byte counts after which an all-reduce may change its tier or form."""
-    forms = {table[size] for table in (_CPU_ONE_SHOT_BYTES, _CUDA_ONE_SHOT_BYTES) if size in table}
-    return sorted(forms | {knobs.ll128_ar_threshold, knobs.warpsync_threshold})
+    """The byte counts after which some collective may change its tier or form."""
+    size = min(max(size, 2), MAX_RANKS)
+    kinds = (Collective.ALL_REDUCE, *_LL128_BYTES)
+    limits = {limit for kind in kinds for limit in _limits(kind, size, knobs)}
+    return sorted(limits - {-1} | {_cpu_limit(size, knobs)})

@@ -38,6 +38,11 @@ def _describe(stall: Stall, gone: list[int], timeout: float) -> str:
     if stall.fault is Fault.PEER_GONE:
         left = name_ranks([rank for rank in stall.missing if rank in gone])
         return f"{left} exited or closed the group while rank {stall.rank} waited in {where}"
+    if stall.fault is Fault.SPLITS:
+        return (
+            f"in {where}, rank {stall.rank}'s split from {name_ranks(stall.missing)} differs from "
+            "the size that was sent"
+        )
     if stall.fault is Fault.OVERLAP:
         return (
             f"rank {stall.rank} began {where} while another call of the group was running; "

@@ -31,7 +31,7 @@ def test_every_kernel_compiles_with_no_spills(arch, ranks):
 
 def mirrored_facts(ranks):
     """C++ expressions, each with the value that the Python side assumes."""
-    for struct in (layout.Launch, call.Report):
+    for struct in (layout.Launch, layout.ExchangeLaunch, call.Report):
         name = struct.__name__
         yield f"sizeof({name})", ctypes.sizeof(struct)
         for field, _ in struct._fields_:
@@ -54,11 +54,12 @@ def mirrored_facts(ranks):
 @pytest.mark.parametrize("ranks", [4, 5])
 def test_python_mirrors_the_headers(ranks, tmp_path, monkeypatch):
     shutil.copytree(compiler._ROOT / "protocol", tmp_path / "protocol")
+    shutil.copy(compiler._ROOT / "all_to_all/exchange.cu", tmp_path / "exchange.cuh")
     checks = "\n".join(
         f"static_assert({fact} == {value});" for fact, value in mirrored_facts(ranks)
     )
     (tmp_path / "facts.cu").write_text(
-        '#include "protocol/rounds.cuh"\n'
+        '#include "exchange.cuh"\n'
         "#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n"
         f'using namespace flagline;\n{checks}\nextern "C" __global__ void facts() {{}}\n'
     )
@@ -86,3 +87,14 @@ def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
             assert channels <= layout.MAX_CHANNELS
             assert 0 < grid.units * shape.wire_bytes <= area.slot_bytes
             assert area.offset + channels * 2 * ranks * area.slot_bytes <= end
+
+
+@pytest.mark.parametrize("ranks", SIZES)
+def test_only_a_pulled_broadcast_fills_more_than_a_slot(ranks):
+    plan = layout.Layout(ranks, 16)
+    kinds = [kind for kind in call.Collective if not kind.is_exchange]
+    for kind, tier, shots in itertools.product(kinds, Tier, (1, 2)):
+        grid = library.plan_grid(call.Call(kind, elements=1 << 30), tier, shots, plan)
+        pulled = (kind, shots) == (call.Collective.BROADCAST, 1) and tier is not Tier.LL128
+        room = plan.areas[tier].slot_bytes * (ranks if pulled else 1)
+        assert 0 < grid.units * layout.SHAPES[tier].wire_bytes <= room

@@ -129,4 +129,11 @@ class Channel {
 // Whether a step's payload differs for each receiver, or is one that they all share.
 enum class Route { kEach, kShared };
 
+// Sets of ranks are bit masks. The test for the whole group folds away at compile time.
+constexpr u32 kEveryRank = ~0u;
+
+__device__ __forceinline__ bool includes(u32 ranks, u32 rank) {
+  return ranks == kEveryRank || (ranks >> rank & 1);
+}
+
 }  // namespace flagline

@@ -2,7 +2,8 @@
 // With a warp for a team it is the warpsync tier, and with a block the bulk tier.
 //
 // Payload for one receiver is pushed into the sender's slot in that receiver's scratch. Payload for
-// all is written once, into the sender's slot in its own scratch, and the peers pull it.
+// all is written once, into the sender's own scratch, and the peers pull it; nothing is pushed in
+// such a step, so it may fill the whole bank.
 //
 // It needs only the PTX memory model. The team's barrier orders every thread's payload accesses
 // before lane p's release store of the flag to peer p; the peer's acquire load of that flag, and
@@ -20,9 +21,6 @@ namespace flagline {
 template <int kTeamThreads>
 class Fenced : public Channel<Team<kTeamThreads>> {
   using Base = Channel<Team<kTeamThreads>>;
-  using Base::control;
-  using Base::epoch_;
-  using Base::slot;
 
  public:
   using Team = typename Base::Team;
@@ -39,8 +37,9 @@ class Fenced : public Channel<Team<kTeamThreads>> {
   template <Route kRoute, int kUnits>
   __device__ __forceinline__ void put(int peer, int first, int count,
                                       const Vec (&tile)[kUnits]) const {
-    u8* scratch = kRoute == Route::kShared ? launch.own : launch.peers[peer];
-    u8* to = scratch + (slot(epoch_, launch.rank) + offset(first));
+    u8* to = kRoute == Route::kShared
+                 ? launch.own + (slot(epoch_, 0) + offset(first))
+                 : launch.peers[peer] + (slot(epoch_, launch.rank) + offset(first));
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       if (u < count) store_vec(to + u * kUnitBytes, tile[u]);
@@ -51,6 +50,8 @@ class Fenced : public Channel<Team<kTeamThreads>> {
   __device__ __forceinline__ void share(int first, int count, const Vec (&tile)[kUnits]) const {
     put<Route::kShared>(0, first, count, tile);
   }
+
+  __device__ void signal() const {}  // the barrier says it all
 
   // The first half of the barrier. Work that touches no slot can go between the halves.
   __device__ __forceinline__ void end_step() {
@@ -64,7 +65,7 @@ class Fenced : public Channel<Team<kTeamThreads>> {
 
   // The second half, before the first read of the step.
   template <int kUnits>
-  __device__ __forceinline__ bool await(int first, int) const {
+  __device__ __forceinline__ bool await(int first, int, u32) const {
     if (first != 0) return true;
     bool ok = true;
     if (const int peer = Team::thread(); peer < 32) {
@@ -79,8 +80,9 @@ class Fenced : public Channel<Team<kTeamThreads>> {
 
   template <Route kRoute, int kUnits>
   __device__ __forceinline__ void get(int peer, int first, int count, Vec (&tile)[kUnits]) const {
-    const u8* scratch = kRoute == Route::kShared ? launch.peers[peer] : launch.own;
-    const u8* from = scratch + (slot(epoch_ - 1, launch.rank_of(peer)) + offset(first));
+    const u8* from = kRoute == Route::kShared
+                         ? launch.peers[peer] + (slot(epoch_ - 1, 0) + offset(first))
+                         : launch.own + (slot(epoch_ - 1, launch.rank_of(peer)) + offset(first));
 #pragma unroll
     for (int u = 0; u < kUnits; ++u) {
       tile[u] = {};
@@ -90,6 +92,11 @@ class Fenced : public Channel<Team<kTeamThreads>> {
 
   template <int kUnits>
   static __device__ void unpack(Vec (&)[kUnits]) {}
+
+ protected:
+  using Base::control;
+  using Base::epoch_;
+  using Base::slot;
 };
 
 }  // namespace flagline

@@ -37,6 +37,16 @@ class Launch(ctypes.Structure):
     )
 
 
+class ExchangeLaunch(ctypes.Structure):
+    """A message is two words: its address and its bytes."""
+
+    _fields_ = (
+        ("launch", Launch),
+        ("sends", ctypes.c_uint64 * (2 * MAX_RANKS)),
+        ("receives", ctypes.c_uint64 * (2 * MAX_RANKS)),
+    )
+
+
 class Probe(ctypes.Structure):
     _fields_ = (("address", ctypes.c_uint64), ("value", ctypes.c_uint64))
 
@@ -102,12 +112,16 @@ class Layout:
             self.areas[tier] = Area(index * MAX_CHANNELS, self.nbytes, slot_bytes)
             self.nbytes += slots * slot_bytes
 
-    def grid(self, tier: Tier, nbytes: int, inline: bool) -> Grid:
-        """Spread `nbytes` for each peer over as many channels as can help, in even rounds."""
+    def grid(self, tier: Tier, nbytes: int, inline: bool, slots: float = 1) -> Grid:
+        """Spread `nbytes` for each peer over as many channels as can help, in even rounds.
+
+        A piece fills at most so many `slots`.
+        """
         shape = SHAPES[tier]
         total = max(1, _ceil_div(nbytes, shape.unit_bytes))
         each = _ceil_div(total, self._channels(tier, inline))
-        rounds = _ceil_div(each, self.areas[tier].slot_bytes // shape.wire_bytes)
+        most = max(1, int(slots * self.areas[tier].slot_bytes) // shape.wire_bytes)
+        rounds = _ceil_div(each, most)
         units = _ceil_div(each, rounds)
         channels = _ceil_div(total, units * rounds)
         blocks = min(channels, self.blocks)

@@ -1,16 +1,16 @@
-"""The collective kernels of one group size: their sources, and which one runs a call."""
+"""The collective kernels of one group size: their sources, and how each call is launched."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from flagline.kernels import driver
 from flagline.kernels.compiler import Source, compile_cubins
-from flagline.kernels.protocol.call import Call, Op
-from flagline.kernels.protocol.layout import Probe
+from flagline.kernels.protocol.call import Call, Collective, Op
+from flagline.kernels.protocol.layout import SHAPES, Grid, Layout, Probe
 from flagline.kernels.protocol.tier import Tier
 
 _ANY = "AnyReduction"
@@ -21,13 +21,58 @@ _FLOAT_SUMS = {
 }
 
 
-def sources(ranks: int) -> dict[str, Source]:
-    """Separate modules, so that they compile in parallel; the slowest comes first."""
+class Module(NamedTuple):
+    """One compilation. They are small and many, so that a cold start can use many cores."""
+
+    name: str
+    shots: int = 1
+    reducer: str = ""
+
+
+_EXCHANGE, _PROBE = Module("exchange"), Module("write_word")
+
+
+def sources(ranks: int) -> dict[Module, Source]:
+    """The slowest to compile come first."""
+    reducing = (("all_reduce", 2), ("all_reduce", 1), ("reduce_scatter", 1))
+    modules = [Module("broadcast", 2)] if ranks > 2 else []
+    modules += [Module(*form, r) for form in reducing for r in (_ANY, *_FLOAT_SUMS.values())]
+    modules += [Module("broadcast"), Module("all_to_all"), Module("all_gather")]
     size = ("FLAGLINE_RANKS", str(ranks))
     return {
-        reducer: Source("all_reduce/all_reduce.cu", (size, ("FLAGLINE_REDUCER", reducer)))
-        for reducer in (_ANY, *_FLOAT_SUMS.values())
-    } | {"probe": Source("protocol/probe.cu")}
+        module: Source(
+            f"{module.name}/{module.name}.cu",
+            (size, ("FLAGLINE_SHOTS", str(module.shots)), ("FLAGLINE_REDUCER", module.reducer)),
+        )
+        for module in modules
+    } | {_EXCHANGE: Source("all_to_all/exchange.cu", (size,)), _PROBE: Source("protocol/probe.cu")}
+
+
+def _module_of(call: Call, shots: int) -> Module:
+    kind = Collective.ALL_REDUCE if call.collective is Collective.REDUCE else call.collective
+    if not kind.reduces:
+        return Module(kind.name.lower(), shots)
+    reducer = _FLOAT_SUMS.get(call.dtype, _ANY) if call.op in (Op.SUM, Op.AVG) else _ANY
+    return Module(kind.name.lower(), shots, reducer)
+
+
+def _slots(module: Module, tier: Tier, ranks: int) -> float:
+    """How many slots one piece may fill."""
+    if module == Module("broadcast") and tier is not Tier.LL128:
+        return ranks  # the root alone writes, and the others pull
+    return 1
+
+
+def plan_grid(call: Call, tier: Tier, shots: int, layout: Layout) -> Grid:
+    module = _module_of(call, shots)
+    pieces = 1 if shots == 1 else layout.ranks - (call.collective is Collective.BROADCAST)
+    slots = _slots(module, tier, layout.ranks)
+    return layout.grid(tier, -(-call.nbytes // pieces), module.reducer != _ANY, slots)
+
+
+def exchange_grid(layout: Layout) -> Grid:
+    """Always the same: no rank knows what the others are about to move."""
+    return Grid(layout.blocks, SHAPES[Tier.BULK].team_threads, 0)
 
 
 class Library:
@@ -45,20 +90,16 @@ class Library:
         named = sources(ranks)
         compiled = compile_cubins(list(named.values()), f"sm_{major}{minor}", cache_dir)
         cubins = dict(zip(named, compiled, strict=True))
-        self._probe = driver.load_kernel(device, cubins.pop("probe"), "write_word")
+        self._probe = driver.load_kernel(device, cubins.pop(_PROBE), _PROBE.name)
+        self.exchange = driver.load_kernel(device, cubins.pop(_EXCHANGE), _EXCHANGE.name)
         self._kernels = {
-            (reducer, tier, shots): driver.load_kernel(
-                device, cubin, f"all_reduce_{shots}_{tier.value}"
-            )
-            for reducer, cubin in cubins.items()
+            (module, tier): driver.load_kernel(device, cubin, f"{module.name}_{tier.value}")
+            for module, cubin in cubins.items()
             for tier in Tier
-            for shots in (1, 2)
         }
 
-    def kernel(self, call: Call, tier: Tier, shots: int) -> tuple[Any, bool]:
-        """The kernel, and whether its reducer is inline."""
-        reducer = _FLOAT_SUMS.get(call.dtype, _ANY) if call.op in (Op.SUM, Op.AVG) else _ANY
-        return self._kernels[reducer, tier, shots], reducer != _ANY
+    def kernel(self, call: Call, tier: Tier, shots: int) -> Any:
+        return self._kernels[_module_of(call, shots), tier]
 
     def write_word(self, address: int, value: int, stream: int) -> None:
         driver.Launcher(self._device, self._probe, 1, 1, Probe(address, value))(stream)

@@ -2,8 +2,8 @@
 //
 // A sender writes 128-byte lines into its slot in the receiver's scratch: 120 bytes of payload and
 // the step's flag, from eight lanes of one converged store instruction. The receiver polls the flag
-// of every line, and only then loads the payload. The area holds nothing but lines, so payload never
-// lies where a flag is looked for. channel.cuh says why a slot is free to reuse.
+// of every line, and only then loads the payload. The area holds nothing but lines, so payload
+// never lies where a flag is looked for. channel.cuh says why a slot is free to reuse.
 //
 // With no fence, three things rest on the hardware and not on the PTX memory model:
 // 1. Such a line becomes visible whole. That holds inside one GPU and over NVLink, and the host
@@ -62,11 +62,17 @@ class Ll128 : public Channel<Team<32>> {
     for (int peer = 0; peer < kPeers; ++peer) put<Route::kShared>(peer, first, count, tile);
   }
 
+  // A quiet rank sends one unit, for its flags alone.
+  __device__ __forceinline__ void signal() const {
+    const Vec nothing[kUnitVecs] = {};
+    share(0, 1, nothing);
+  }
+
   __device__ void end_step() { ++epoch_; }
 
   // Each lane watches other lines, so one round trip covers every peer.
   template <int kUnits>
-  __device__ __forceinline__ bool await(int first, int count) const {
+  __device__ __forceinline__ bool await(int first, int count, u32 loud) const {
     constexpr int kPolls = (kPeers * kUnits + 3) / 4;
     const u64 flag = epoch_ - 1 + launch.salt;
     const int lane = Team::thread();
@@ -76,10 +82,10 @@ class Ll128 : public Channel<Team<32>> {
 #pragma unroll
       for (int i = 0; i < kPolls; ++i) {
         const u32 pair = 4 * i + lane / 8, unit = pair / kPeers;
-        const u32 lines =
-            slot(epoch_ - 1, launch.rank_of(pair % kPeers)) + (first + unit) * kWireBytes;
+        const u32 sender = launch.rank_of(pair % kPeers);
+        const u32 lines = slot(epoch_ - 1, sender) + (first + unit) * kWireBytes;
         seen[i] = flag;
-        if (unit < count) {
+        if (unit < count && (includes(loud, sender) || first + unit == 0)) {
           seen[i] =
               load_relaxed(reinterpret_cast<u64*>(launch.own + (lines + lane % 8 * 128 + 120)));
         }
@@ -90,8 +96,7 @@ class Ll128 : public Channel<Team<32>> {
       }
       return missing;
     });
-    // The peers' blocks are resident now, so the next kernel's cannot take their room on a shared
-    // GPU.
+    // The peers' blocks are resident now, so the next kernel cannot crowd them off a shared GPU.
     admit_next_kernel();
     return arrived;
   }

@@ -9,12 +9,11 @@ namespace flagline {
 
 // A link, its block size, and how many vectors a thread may have in flight. A block takes at most
 // half an SM's registers, so that two groups can run at once. layout.py mirrors the sizes.
-template <class LinkType, int kBlockThreads, int kVecs>
+template <class LinkType, int kBlockThreads, int kThreadVecs>
 struct Tier {
   using Link = LinkType;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kFit = kVecs / (kRanks * Link::kUnitVecs);
-  static constexpr int kWideUnits = kFit > 1 ? kFit : 1;
+  static constexpr int kVecs = kThreadVecs;
 };
 
 // With many ranks a window is one unit, and more threads put more bytes in flight. A reducer that
@@ -30,6 +29,18 @@ struct Tiers {
   using Bulk = Tier<Fenced<256>, kFencedThreads, kFencedVecs>;
 };
 
+// A tensor as one round sees it: a chunk at the same place in each of its shares.
+struct View {
+  const u8* tensor;
+  u64 share_bytes;
+  u64 at;
+  int chunk;
+
+  __device__ Span share(u32 index) const {
+    return Span::of(tensor + index * share_bytes, share_bytes, at, chunk);
+  }
+};
+
 template <class Team>
 __device__ __noinline__ void fill_with_nan(u8* to, u64 total, u64 chunk) {
   for (u64 at = Team::index() * chunk; at < total; at += Team::count() * chunk) {
@@ -39,34 +50,40 @@ __device__ __noinline__ void fill_with_nan(u8* to, u64 total, u64 chunk) {
   }
 }
 
-// Runs round(steps, offset) for each of this channel's chunks of `total` bytes. Channel 0 runs even
-// when there are no bytes, so that the ranks still check each other's call.
+// Runs round(steps, source, destination) for each of this channel's chunks, of kPieces pieces each.
+// kShared says that a tensor has a share for each rank; the destination has `outputs` shares.
+// Channel 0 runs even when there are no bytes, so that the ranks still check each other's call.
 //
 // A small call runs its code once, so fetching instructions is much of its time. It gets a variant
 // with nothing to jump over: no ragged accesses, and a window of one unit.
-template <class Tier, class Round>
-__device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int chunk,
-                                           Round round) {
+template <class Tier, int kPieces, bool kShared, class Round>
+__device__ __forceinline__ void for_chunks(const Launch& launch, int outputs, Round round) {
   using Link = typename Tier::Link;
   using Team = typename Link::Team;
+  const u64 total = launch.call.count * launch.call.item_bytes;
+  const int chunk = launch.units * Link::kUnitBytes * kPieces;
   u64 at = u64{Team::index()} * chunk;
   if (at >= total && at != 0) return;
   Link link(launch);
-  const u64 addresses =
-      reinterpret_cast<u64>(launch.source) | reinterpret_cast<u64>(launch.destination);
+  const u64 starts = reinterpret_cast<u64>(launch.source) |
+                     reinterpret_cast<u64>(launch.destination) | (kShared ? total : 0);
 #pragma unroll 1
   do {
+    const View source{launch.source, total, at, chunk};
+    const View destination{launch.destination, total, at, chunk};
     bool ok;
-    if (addresses % 16 != 0 || (total % 16 != 0 && at + chunk > total)) {
-      ok = round(Steps<Link, 1, true>{link}, at);
-    } else if (Tier::kWideUnits == 1 || (!Link::kStreaming && launch.units == 1)) {
-      ok = round(Steps<Link, 1, false>{link}, at);
+    if (starts % 16 != 0 || (total % 16 != 0 && at + chunk > total)) {
+      ok = round(Steps<Link, 1, true>{link}, source, destination);
+    } else if (Tier::kVecs <= 1 || (!Link::kStreaming && launch.units == 1)) {
+      ok = round(Steps<Link, 1, false>{link}, source, destination);
     } else {
-      ok = round(Steps<Link, Tier::kWideUnits, false>{link}, at);
+      ok = round(Steps<Link, Tier::kVecs, false>{link}, source, destination);
     }
     if (!ok) {
-      if (launch.call.dtype <= Dtype::kFloat64)
-        fill_with_nan<Team>(launch.destination, total, chunk);
+#pragma unroll 1
+      for (int i = 0; i < outputs && launch.call.dtype <= Dtype::kFloat64; ++i) {
+        fill_with_nan<Team>(launch.destination + i * total, total, chunk);
+      }
       return;
     }
     at += u64{Team::count()} * chunk;
@@ -74,15 +91,15 @@ __device__ __forceinline__ void for_chunks(const Launch& launch, u64 total, int 
   link.release();
 }
 
-// Defines name_ll128, name_warpsync and name_bulk, which run body<Tier>(launch).
+// Defines prefix_ll128, prefix_warpsync and prefix_bulk, which run body<Tier>(launch).
 #define FLAGLINE_KERNEL(name, body, tier)                         \
   extern "C" __global__ void __launch_bounds__(tier::kThreads, 2) \
       name(const __grid_constant__ Launch launch) {               \
     body<tier>(launch);                                           \
   }
-#define FLAGLINE_KERNELS(name, body, tiers)               \
-  FLAGLINE_KERNEL(name##_ll128, body, tiers::Ll128)       \
-  FLAGLINE_KERNEL(name##_warpsync, body, tiers::Warpsync) \
-  FLAGLINE_KERNEL(name##_bulk, body, tiers::Bulk)
+#define FLAGLINE_KERNELS(prefix, body, tiers)               \
+  FLAGLINE_KERNEL(prefix##_ll128, body, tiers::Ll128)       \
+  FLAGLINE_KERNEL(prefix##_warpsync, body, tiers::Warpsync) \
+  FLAGLINE_KERNEL(prefix##_bulk, body, tiers::Bulk)
 
 }  // namespace flagline

@@ -1,6 +1,8 @@
 // The halves of a step that collectives are made of, written once for any link (Ll128 or Fenced).
+//
 // In a step a channel moves one piece, of launch.units units, between each pair of ranks. A piece
-// that overhangs the tensor is padded, so that every rank always hears from every other.
+// that overhangs the tensor is padded, and a rank with nothing to send is quiet but still signals,
+// so that every rank always hears from every other.
 #pragma once
 
 #include "protocol/channel.cuh"
@@ -8,22 +10,20 @@
 
 namespace flagline {
 
-// A team holds a window of kUnits units from each rank in registers at once. Neither that nor
-// kRagged shows in the slots, so the ranks of one step may differ in both.
+// A thread holds at most about kVecs vectors at once, so a piece goes by in windows. Neither that
+// nor kRagged shows in the slots, so the ranks of one step may differ in both.
 // Each function returns false once the call has failed.
-template <class Link, int kUnits, bool kRagged>
+template <class Link, int kVecs, bool kRagged>
 struct Steps {
-  using Tile = Vec[kUnits * Link::kUnitVecs];
-
   Link& link;
 
   // Sends piece(r) to each other rank r.
   template <class Pieces>
   __device__ __forceinline__ bool scatter(Pieces piece) {
-    return for_windows([&](Window window) {
+    return for_windows<kRanks>([&]<class W>(W window) {
 #pragma unroll 1
       for (int peer = 0; peer < kPeers; peer += kBatch) {
-        Tile tiles[kBatch];
+        typename W::Tile tiles[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) window.load(piece(rank_of(peer + i)), tiles[i]);
         if (!link.ready()) return false;
@@ -37,27 +37,46 @@ struct Steps {
     });
   }
 
-  // Sends one piece to all the other ranks.
-  __device__ __forceinline__ bool share(const Span& piece) {
-    return for_windows([&](Window window) {
-      Tile tile;
+  // Sends one piece to all the other ranks, and stores it to `copy` if that is given.
+  template <class... Spans>
+  __device__ __forceinline__ bool share(const Span& piece, const Spans&... copy) {
+    return for_windows<2>([&]<class W>(W window) {
+      typename W::Tile tile;
       window.load(piece, tile);
       if (!link.ready()) return false;
-      link.share(window.first, window.count, tile);
-      if (window.last) link.end_step();
+      pass_on<true>(window, tile, copy...);
       return true;
     });
   }
 
-  // Stores what each other rank r sent in the last step to piece(r).
+  // Takes a step as a quiet rank.
+  __device__ __forceinline__ bool signal() {
+    if (!link.ready()) return false;
+    link.signal();
+    link.end_step();
+    return true;
+  }
+
+  // Moves a piece within this rank.
+  __device__ __forceinline__ bool copy(const Span& from, const Span& to) {
+    return from.base == to.base || for_windows<2>([&]<class W>(W window) {
+             typename W::Tile tile;
+             window.load(from, tile);
+             window.store(to, tile);
+             return true;
+           });
+  }
+
+  // Stores what each other rank r sent in the last step to piece(r). `loud` has a bit for each rank
+  // that was not quiet.
   template <Route kRoute, class Pieces>
-  __device__ __forceinline__ bool gather(Pieces piece) {
-    return for_windows([&](Window window) {
-      if (!link.template await<kUnits>(window.first, window.count)) return false;
+  __device__ __forceinline__ bool gather(Pieces piece, u32 loud = kEveryRank) {
+    return for_windows<kRanks>([&]<class W>(W window) {
+      if (!await(window, loud)) return false;
 #pragma unroll 1
       for (int peer = 0; peer < kPeers; peer += kBatch) {
-        Tile tiles[kBatch];
-        receive<kRoute>(window, peer, tiles);
+        typename W::Tile tiles[kBatch];
+        receive<kRoute>(window, peer, tiles, loud);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) window.store(piece(rank_of(peer + i)), tiles[i]);
       }
@@ -65,34 +84,53 @@ struct Steps {
     });
   }
 
+  // Stores what `sender`, the one loud rank, sent in the last step. With kShare it also sends that
+  // to all the others, as the next step.
+  template <Route kRoute, bool kShare>
+  __device__ __forceinline__ bool take(u32 sender, const Span& piece) {
+    return for_windows<2>([&]<class W>(W window) {
+      if (!await(window, 1u << sender)) return false;
+      typename W::Tile tiles[1];
+      receive<kRoute>(window, sender - (sender > link.launch.rank), tiles, kEveryRank);
+      pass_on<kShare>(window, tiles[0], piece);
+      return true;
+    });
+  }
+
+  // Waits for all of the last step and reads none of it. A peer's last line, not its first, shows
+  // that it has finished reading the step before.
+  __device__ __forceinline__ bool listen(u32 loud) {
+    return for_windows<kRanks>(
+        [&](auto window) { return (loud == 0 && window.first != 0) || await(window, loud); });
+  }
+
   // Combines `own` with what the other ranks sent in the last step, in rank order, into `result`.
   // With kShare it also sends the result to them all, as the next step.
   template <class Reducer, Route kRoute, bool kShare>
   __device__ __forceinline__ bool reduce(const Span& own, const Span& result) {
-    return for_windows([&](Window window) {
-      Tile tile, tiles[kPeers];
+    return for_windows<kRanks>([&]<class W>(W window) {
+      typename W::Tile tile, tiles[kPeers];
       window.load(own, tile);
-      if (!link.template await<kUnits>(window.first, window.count)) return false;
-      receive<kRoute>(window, 0, tiles);
+      if (!await(window, kEveryRank)) return false;
+      receive<kRoute>(window, 0, tiles, kEveryRank);
 #pragma unroll
-      for (int i = 0; i < kUnits * Link::kUnitVecs; ++i) {
+      for (int i = 0; i < W::kUnits * Link::kUnitVecs; ++i) {
         if (i / Link::kUnitVecs < window.count) tile[i] = combine<Reducer>(tile[i], tiles, i);
       }
-      if constexpr (kShare) {
-        link.share(window.first, window.count, tile);
-        if (window.last) link.end_step();  // the store below then hides the flag's flight
-      }
-      window.store(result, tile);
+      pass_on<kShare>(window, tile, result);
       return true;
     });
   }
 
  private:
-  // How many peers' tiles are copied together. Ragged accesses cannot overlap, so they go one by
-  // one.
+  // How many peers' tiles are copied together. Ragged accesses cannot overlap, so they go singly.
   static constexpr int kBatch = kRagged ? 1 : kPeers;
 
+  template <int kMostUnits>
   struct Window {
+    static constexpr int kUnits = kMostUnits;
+    using Tile = Vec[kUnits * Link::kUnitVecs];
+
     int first;
     int count;
     bool last;
@@ -110,30 +148,49 @@ struct Steps {
 
   __device__ int rank_of(int peer) const { return link.launch.rank_of(peer); }
 
-  template <class Body>
+  // The body may hold kTiles tiles at once.
+  template <int kTiles, class Body>
   __device__ __forceinline__ bool for_windows(Body body) {
+    constexpr int kFit = kVecs / (kTiles * Link::kUnitVecs), kUnits = kFit > 1 ? kFit : 1;
     const int units = link.launch.units;
     int first = 0;
 #pragma unroll 1
     do {
       const int count = kUnits == 1 ? 1 : min(units - first, kUnits);
-      if (!body(Window{first, count, first + count == units})) return false;
+      if (!body(Window<kUnits>{first, count, first + count == units})) return false;
       first += kUnits;
     } while (first < units);
     return true;
   }
 
-  template <Route kRoute, int kCount>
-  __device__ __forceinline__ void receive(Window window, int first_peer, Tile (&tiles)[kCount]) {
+  template <class W>
+  __device__ __forceinline__ bool await(W window, u32 loud) {
+    return link.template await<W::kUnits>(window.first, window.count, loud);
+  }
+
+  template <Route kRoute, class W, int kCount>
+  __device__ __forceinline__ void receive(W window, int first_peer,
+                                          typename W::Tile (&tiles)[kCount], u32 loud) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      link.template get<kRoute>(first_peer + i, window.first, window.count, tiles[i]);
+      const int count = includes(loud, rank_of(first_peer + i)) ? window.count : 0;
+      link.template get<kRoute>(first_peer + i, window.first, count, tiles[i]);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) Link::unpack(tiles[i]);
   }
 
-  template <class Reducer>
+  template <bool kShare, class W, class... Spans>
+  __device__ __forceinline__ void pass_on(W window, const typename W::Tile& tile,
+                                          const Spans&... to) {
+    if constexpr (kShare) {
+      link.share(window.first, window.count, tile);
+      if (window.last) link.end_step();  // the store below then hides the flag's flight
+    }
+    (window.store(to, tile), ...);
+  }
+
+  template <class Reducer, class Tile>
   __device__ __forceinline__ Vec combine(const Vec& own, const Tile (&tiles)[kPeers], int i) const {
     const Call& call = link.launch.call;
     const int rank = link.launch.rank;

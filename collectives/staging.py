@@ -1,0 +1,85 @@
+"""Copies the tensors that the engines cannot take as they are."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+
+def is_direct(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds its values, in order."""
+    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether any object is an ordinary tensor that an engine can take as it is."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and is_direct(tensor)
+        and not tensor.is_nested
+        # FSDP frees a parameter's storage and keeps its shape.
+        and tensor.data_ptr() != 0
+    )
+
+
+def like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def direct(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_direct(tensor) else like(tensor).copy_(tensor.detach())
+
+
+def can_run(source: torch.Tensor, destination: torch.Tensor, rank: int) -> bool:
+    """Whether two contiguous tensors are apart, the same, or one is this rank's share of the other."""
+    a, a_bytes = source.data_ptr(), source.nbytes
+    b, b_bytes = destination.data_ptr(), destination.nbytes
+    if a + a_bytes <= b or b + b_bytes <= a:
+        return True
+    if a_bytes == b_bytes:
+        return a == b
+    return a == b + rank * a_bytes if a_bytes < b_bytes else b == a + rank * b_bytes
+
+
+def run(
+    call: Callable[[torch.Tensor, torch.Tensor], None],
+    tensor: torch.Tensor,
+    out: torch.Tensor,
+    rank: int,
+    factor: float | torch.Tensor | None = None,
+) -> None:
+    """Run `call` from `tensor`, times `factor` if there is one, to `out`."""
+    # Unlike no_grad, this mode may also write to inference tensors.
+    with torch.inference_mode():
+        source = direct(tensor) if factor is None else torch.mul(tensor, factor, out=like(tensor))
+        if is_direct(out) and can_run(source, out, rank):
+            call(source, out)
+            return
+        reuse = source is not tensor and source.shape == out.shape
+        destination = source if reuse else like(out)
+        call(source, destination)
+        out.copy_(destination)
+
+
+@contextlib.contextmanager
+def exchanging(
+    sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
+) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+    """Contiguous stand-ins for an exchange's tensors, no send among them overlapping a receive."""
+    with torch.inference_mode():
+        targets = [tensor if is_direct(tensor) else like(tensor) for tensor in receives]
+        written = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in targets if t.numel()]
+        sources: dict[int, torch.Tensor] = {}  # an all-gather sends one tensor many times
+        for tensor in sends:
+            if id(tensor) not in sources:
+                source = direct(tensor)
+                start, end = source.data_ptr(), source.data_ptr() + source.nbytes
+                clash = any(start < high and low < end for low, high in written)
+                sources[id(tensor)] = source.clone() if clash else source
+        yield [sources[id(tensor)] for tensor in sends], targets
+        for tensor, target in zip(receives, targets, strict=True):
+            if target is not tensor:
+                tensor.copy_(target)

@@ -1,0 +1,19 @@
+// All-gather for FLAGLINE_RANKS ranks: an all-reduce's second shot.
+#include "protocol/rounds.cuh"
+
+namespace flagline {
+
+template <class Tier>
+__device__ __forceinline__ void all_gather(const Launch& launch) {
+  for_chunks<Tier, 1, true>(launch, kRanks, [&](auto steps, View source, View destination) {
+    const Span in = source.share(0);
+    Span own = destination.share(launch.rank);
+    if (own.base == in.base) own.bytes = 0;
+    return steps.share(in, own) &&
+           steps.template gather<Route::kShared>([&](int rank) { return destination.share(rank); });
+  });
+}
+
+FLAGLINE_KERNELS(all_gather, all_gather, Tiers<true>)
+
+}  // namespace flagline
