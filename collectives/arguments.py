@@ -106,8 +106,8 @@ def _from_numpy(array: np.ndarray[Any, Any], name: str, written: bool) -> torch.
         if written:
             raise ValueError(
                 f"{name} (dtype {array.dtype.str}, strides {array.strides}, "
-                f"{'writeable' if array.flags.writeable else 'read-only'}) cannot take a result: it "
-                "must be writeable and aligned, in native byte order, with no negative stride"
+                f"{'writeable' if array.flags.writeable else 'read-only'}) cannot take a result: "
+                "it must be writeable and aligned, in native byte order, with no negative stride"
             )
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)

@@ -32,7 +32,7 @@ class Communicator(Core):
     __module__ = "flagline"
 
     def all_reduce(self, tensor: Array, op: ReduceOp = _SUM, out: Array | None = None) -> Array:
-        """Combine the ranks' tensors in rank order, in place or into `out`, and return the result."""
+        """Combine the ranks' tensors in rank order, in place or into `out`; return the result."""
         result = tensor if out is None else out
         if not self._repeat(Collective.ALL_REDUCE, tensor, result, op):
             source, destination = arguments.pair(tensor, out)

@@ -34,7 +34,7 @@ def direct(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def can_run(source: torch.Tensor, destination: torch.Tensor, rank: int) -> bool:
-    """Whether two contiguous tensors are apart, the same, or one is this rank's share of the other."""
+    """Whether contiguous tensors are apart, the same, or one is this rank's share of the other."""
     a, a_bytes = source.data_ptr(), source.nbytes
     b, b_bytes = destination.data_ptr(), destination.nbytes
     if a + a_bytes <= b or b + b_bytes <= a:

@@ -25,9 +25,7 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if group == cast(object, dist.GroupMember.NON_GROUP_MEMBER):
         raise ValueError("this rank is not a member of the group")
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            f"group={group!r} must be a torch.distributed process group, an mpi4py communicator or None"
-        )
+        raise TypeError(f"group={group!r} must be a process group, an mpi4py communicator or None")
     return group
 
 
