@@ -11,12 +11,12 @@ import datetime
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flagline.collectives.sizes import SIZE_FORMS, format_size, parse_size
-from flagline.ipc.topology import Link
+from flagline.ipc.topology import Link, sharing
 
 VERSION = 1
 RANK_COUNTS = range(2, 9)
@@ -39,6 +39,11 @@ class Hardware(NamedTuple):
     card: str | None = None
     link: Link | None = None  # the worst in the group
     shared_gpu: bool | None = None  # whether some GPU holds several ranks
+
+    @classmethod
+    def of(cls, cards: Sequence[str], uuids: Sequence[str], link: Link) -> Hardware:
+        """From each rank's GPU name and UUID, so that all ranks get the same."""
+        return cls(" + ".join(sorted(set(cards))), link, sharing(uuids) > 1)
 
     def covers(self, found: Hardware) -> bool:
         return all(mine in (None, theirs) for mine, theirs in zip(self, found, strict=True))

@@ -1,0 +1,176 @@
+"""The GPUs, their links and MPS. Nothing here creates a CUDA context."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from flagline.collectives.tuning import Hardware
+from flagline.ipc import topology
+from flagline.ipc.topology import Link
+from flagline.launch import mps
+from flagline.launch.doctor.report import Report
+
+LINK_NAMES = {
+    Link.NONE: "no peer access",
+    Link.PCIE: "PCIe",
+    Link.NVLINK: "NVLink",
+    Link.SAME_GPU: "one GPU",
+}
+
+
+class Gpu(NamedTuple):
+    name: str
+    uuid: str
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: Sequence[Gpu] = ()
+    links: Sequence[Sequence[Link]] = ()
+    """By the ordinals of two GPUs."""
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.gpus) and all(gpu.capability >= (8, 0) for gpu in self.gpus)
+
+    def hardware(self, ranks: int) -> Hardware:
+        """What a group runs on if its ranks take the GPUs in turn."""
+        places = [rank % len(self.gpus) for rank in range(ranks)]
+        link = min(self.links[a][b] for a in places for b in places)
+        gpus = [self.gpus[place] for place in places]
+        return Hardware.of([gpu.name for gpu in gpus], [gpu.uuid for gpu in gpus], link)
+
+
+def nvidia_driver() -> tuple[str, int] | None:
+    """The driver's version and how many GPUs it has, whatever torch can see."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion()), int(pynvml.nvmlDeviceGetCount())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+def survey(report: Report) -> Machine:
+    report.section("GPUs")
+    try:
+        found = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    except RuntimeError as error:
+        report.fault(
+            f"CUDA does not start: {error}",
+            f"check that the driver supports CUDA {torch.version.cuda} (`nvidia-smi` shows its "
+            "limit), or install a torch built for an older CUDA.",
+        )
+        return Machine()
+    if not found:
+        _explain_absence(report)
+        return Machine()
+    gpus = [Gpu(gpu.name, f"GPU-{gpu.uuid}", (gpu.major, gpu.minor)) for gpu in found]
+    for index, (gpu, card) in enumerate(zip(gpus, found, strict=True)):
+        report.say(
+            f"GPU {index}: {gpu.name}, {gpu.uuid}, sm_{card.major}{card.minor}, "
+            f"{card.multi_processor_count} SMs, {card.total_memory >> 20} MiB"
+        )
+        if gpu.capability < (8, 0):
+            report.fault(
+                f"GPU {index} is older than sm_80, which the kernels need",
+                "hide it with CUDA_VISIBLE_DEVICES, or use the NCCL backend.",
+            )
+    machine = Machine(gpus, _links(report, gpus))
+    _mps(report, len(gpus))
+    return machine
+
+
+def _explain_absence(report: Report) -> None:
+    report.say("torch sees no GPU, so only CPU tensors are checked")
+    _, count = nvidia_driver() or ("", 0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not count:
+        return
+    if torch.version.cuda is None:
+        remedy = "install a CUDA build of torch."
+    elif visible is not None:
+        remedy = f"correct or unset CUDA_VISIBLE_DEVICES, which is {visible!r}."
+    else:
+        remedy = f"check that the driver supports CUDA {torch.version.cuda}, with `nvidia-smi`."
+    report.warn(f"torch sees none of the driver's GPUs, of which there are {count}", remedy)
+
+
+def _links(report: Report, gpus: Sequence[Gpu]) -> list[list[Link]]:
+    links = [[Link.SAME_GPU] * len(gpus) for _ in gpus]
+    pairs: dict[Link, list[str]] = {}
+    for a, b in itertools.combinations(range(len(gpus)), 2):
+        link = _link(report, gpus, a, b)
+        links[a][b] = links[b][a] = Link.NONE if link is None else link
+        if link is not None:
+            pairs.setdefault(link, []).append(f"{a}-{b}")
+    for link, names in pairs.items():
+        access = "" if link is Link.NONE else ", peer access both ways"
+        report.say(f"{LINK_NAMES[link]}{access}: {' '.join(names)}")
+    if Link.PCIE in pairs:
+        report.warn(
+            "a group with a PCIe pair cannot use ll128, so its small calls are slower",
+            "where you can, group GPUs that `nvidia-smi topo -m` shows joined by NVLink.",
+        )
+    if Link.NONE in pairs:
+        report.warn(
+            "NCCL carries the calls of a group with a pair that has no peer access, and their "
+            "bits may depend on the size",
+            "group GPUs that `nvidia-smi topo -p2p w` marks OK.",
+        )
+    return links
+
+
+def _link(report: Report, gpus: Sequence[Gpu], a: int, b: int) -> Link | None:
+    """None if a group with this pair would fail to start."""
+    try:
+        link = topology.link_between(gpus[a].uuid, gpus[b].uuid)
+    except Exception as error:  # NVML has a class for each status
+        report.fault(
+            f"NVML cannot say how GPUs {a} and {b} are linked: {error}",
+            "check that `nvidia-smi topo -m` works here; a container needs the driver's "
+            "`utility` capability.",
+        )
+        return None
+    access = torch.cuda.can_device_access_peer(a, b) and torch.cuda.can_device_access_peer(b, a)
+    if link is not Link.NONE and not access:
+        report.fault(
+            f"NVML says that {LINK_NAMES[link]} joins GPUs {a} and {b}, but CUDA refuses access",
+            "on an NVSwitch machine, check that nvidia-fabricmanager runs; until then, use the "
+            "NCCL backend.",
+        )
+        return None
+    return link
+
+
+def has_mps() -> bool:
+    return bool(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or shutil.which(mps.CONTROL))
+
+
+def _mps(report: Report, gpus: int) -> None:
+    if pipes := os.environ.get("CUDA_MPS_PIPE_DIRECTORY"):
+        report.say(f"MPS: ranks use the daemon at {pipes}")
+        if not os.path.exists(os.path.join(pipes, "control")):
+            report.warn(
+                f"CUDA_MPS_PIPE_DIRECTORY is {pipes}, but no daemon listens there",
+                f"unset it, or start the daemon with `{mps.CONTROL} -d`.",
+            )
+    elif control := shutil.which(mps.CONTROL):
+        report.say(f"MPS: {control}; `flagline run --mps` starts it for ranks that share a GPU")
+    elif gpus > 1:
+        report.say("MPS: not installed; one rank a GPU does not need it")
+    else:
+        report.warn(
+            f"{mps.CONTROL} is not on PATH, so ranks that share the GPU wait for time slices",
+            "install the NVIDIA driver's compute utilities.",
+        )

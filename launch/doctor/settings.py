@@ -1,0 +1,95 @@
+"""The knobs and the tuning file in force, and the tiers that follow from them."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from flagline.collectives import tiers
+from flagline.collectives.knobs import Knobs, read_knobs, tuning_path
+from flagline.collectives.sizes import format_size
+from flagline.ipc.topology import Link
+from flagline.kernels.protocol.call import Call, Collective
+from flagline.kernels.protocol.tier import Tier
+from flagline.launch.doctor.gpus import LINK_NAMES, Machine
+from flagline.launch.doctor.report import Report
+
+_COLLECTIVES = (
+    Collective.ALL_REDUCE,
+    Collective.REDUCE_SCATTER,
+    Collective.ALL_GATHER,
+    Collective.BROADCAST,
+    Collective.ALL_TO_ALL,
+)
+
+
+def in_force(report: Report, machine: Machine, ranks: int) -> Knobs | None:
+    """The knobs that a group of `ranks` would have here, or None if it could not start."""
+    report.section(f"Settings for {ranks} ranks")
+    try:
+        with warnings.catch_warnings(record=True) as misspelt:
+            warnings.simplefilter("always")
+            untuned = read_knobs()
+    except ValueError as error:
+        report.fault(str(error), "correct or remove it; no group can start until then.")
+        return None
+    for warning in misspelt:
+        report.warn(str(warning.message), "rename or unset it.")
+    knobs, mismatch = untuned.for_ranks(ranks), None
+    if machine.usable:
+        knobs, mismatch = knobs.for_gpus(machine.hardware(ranks))
+    before = untuned.variables()
+    for name, text in knobs.variables().items():
+        source = " (tuned)" if text != before[name] else ""
+        source = " (set)" if os.environ.get(name, "").strip() else source
+        report.say(f"{name} = {text}{source}")
+    if knobs.table is not None:
+        facts = filter(None, map(str, [knobs.table.date or "", knobs.table.hardware]))
+        report.say(", ".join([f"The tuning file has a table for {ranks} ranks", *facts]))
+    elif path := tuning_path():
+        report.say(f"Not tuned: `flagline tune --ranks {ranks}` would save its results in {path}")
+    if mismatch:
+        report.warn(mismatch, "tune again, or name this machine's file in FLAGLINE_TUNING_FILE.")
+    return knobs
+
+
+def tier_plan(report: Report, machine: Machine, knobs: Knobs, ranks: int) -> None:
+    report.section(f"Tiers for {ranks} ranks, by the bytes of the larger tensor")
+
+    def on_cpu(nbytes: int) -> str:
+        call = Call(Collective.ALL_REDUCE, torch.uint8, nbytes)
+        return tiers.name_form(tiers.choose_cpu_shots(call, ranks, knobs))
+
+    edges = tiers.boundaries(knobs, ranks)
+    report.say(f"CPU all_reduce: {_ranges(edges, on_cpu)}")
+    link = machine.hardware(ranks).link if machine.usable else None
+    if link is None:
+        return
+    if link is Link.PCIE and knobs.tier is Tier.LL128:
+        report.fault("FLAGLINE_TIER=ll128 cannot run over PCIe", "unset FLAGLINE_TIER.")
+        return
+    limit = knobs.nccl_threshold
+
+    def on_gpus(collective: Collective, nbytes: int) -> str:
+        if link is Link.NONE or (limit is not None and nbytes > limit):
+            return "NCCL"
+        # Rounded down, so that a size at a threshold stays on its side of it.
+        elements = nbytes // ranks if collective.in_shares else nbytes
+        call = Call(collective, torch.uint8, elements)
+        return str(tiers.choose_cuda(call, ranks, knobs, link >= Link.NVLINK))
+
+    edges = sorted({*edges, *([] if limit is None else [limit])})
+    for collective in _COLLECTIVES:
+        plan = _ranges(edges, partial(on_gpus, collective))
+        report.say(f"CUDA {collective.name.lower()} ({LINK_NAMES[link]}): {plan}")
+
+
+def _ranges(edges: list[int], method: Callable[[int], str]) -> str:
+    """`method` changes only after an edge."""
+    sizes = [*filter(None, edges), 2 * edges[-1] + 1024]
+    *bounded, (last, _) = ((name, max(run)) for name, run in itertools.groupby(sizes, method))
+    parts = [f"{name} to {format_size(end)}" for name, end in bounded]
+    return ", ".join([*parts, f"{last} above" if parts else f"{last} at every size"])
