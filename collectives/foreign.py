@@ -20,8 +20,10 @@ from flagline.kernels.protocol.call import Call, Collective, Op
 
 log = logging.getLogger("flagline")
 
-# What each member tells each other before any payload: that it came, its call, and a byte count.
-_HEADER = struct.Struct(f"=?{len(Call(Collective.BARRIER).pack())}sQ")
+# What each member tells each other before any payload: its intent, its call, and a byte count.
+_ABSENT, _CALLING, _LEAVING = range(3)
+_FAREWELL_SECONDS = 1.0
+_HEADER = struct.Struct(f"=B{len(Call(Collective.BARRIER).pack())}sQ")
 _ONE_ROUND_BYTES = 64 << 10  # up to here, a second round costs more than the bytes that it saves
 _NCCL_SUMS = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -142,10 +144,22 @@ class ForeignEngine:
     def close(self) -> None:
         if self._busy:
             self.abort(f"rank {self._exchange.rank} closed the group during a call")
+        if self._cause is None:
+            self._take_leave()
         if self._nccl is not None:
             self._nccl.close()
         self._cause = self._cause or "the group was closed"
         self._gloo.close()
+
+    def _take_leave(self) -> None:
+        """gloo resets a connection as it closes, which could lose the last call's unread bytes."""
+        self._gloo.timeout = _FAREWELL_SECONDS
+        sizes = [_HEADER.size] * self._size
+        farewell = torch.full((sum(sizes),), _LEAVING, dtype=torch.uint8, device="cpu")
+        try:
+            self._gloo.swap(torch.empty_like(farewell), farewell, sizes, sizes)
+        except (RuntimeError, TimeoutError):
+            self._gloo.abort()
 
     def _survey(self) -> bool:
         """Wait for all members, as the libraries cannot be interrupted. Say if NCCL takes them."""
@@ -209,7 +223,7 @@ class ForeignEngine:
 
     def _agree(self, call: Call, outgoing: list[int], incoming: list[int]) -> None:
         exchange, packed = self._exchange, call.pack()
-        ours = bytearray(b"".join(_HEADER.pack(True, packed, size) for size in outgoing))
+        ours = bytearray(b"".join(_HEADER.pack(_CALLING, packed, size) for size in outgoing))
         theirs = bytearray(len(ours))
         out, data = (torch.frombuffer(b, dtype=torch.uint8) for b in (theirs, ours))
         sizes = [_HEADER.size] * self._size
@@ -217,12 +231,14 @@ class ForeignEngine:
             self._gloo.swap(out, data, sizes, sizes)
         except TimeoutError:
             came = zip(exchange.members, theirs[:: _HEADER.size], strict=True)
-            missing = name_ranks([rank for rank, mark in came if not mark]) or "its peers"
+            missing = name_ranks([rank for rank, mark in came if mark == _ABSENT]) or "its peers"
             raise CollectiveError(
                 f"rank {exchange.rank} timed out after {exchange.timeout:g} s waiting for "
                 f"{missing} in {call}"
             ) from None
         headers = dict(zip(exchange.members, _HEADER.iter_unpack(theirs), strict=True))
+        if left := [rank for rank, header in headers.items() if header[0] == _LEAVING]:
+            raise CollectiveError(f"{name_ranks(left)} closed the group")
         if any(header[1] != packed for header in headers.values()):
             raise CollectiveError(disagreement({r: Call.unpack(h[1]) for r, h in headers.items()}))
         for (rank, (_, _, sent)), expected in zip(headers.items(), incoming, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from flagline.collectives.folding import divide, flat
 from flagline.collectives.foreign import ForeignEngine, disagreement
 from flagline.collectives.host import HostGroup
 from flagline.collectives.knobs import Knobs
+from flagline.ipc import topology
 from flagline.ipc.errors import CollectiveError
 from flagline.ipc.exchange import Exchange
 from flagline.kernels.protocol.call import MAX_RANKS, Call, Collective, Op
@@ -32,8 +34,24 @@ def cut(hosts: Sequence[str]) -> list[list[int]]:
     return sorted(islands)
 
 
+def _share_gpus(
+    exchange: Exchange, knobs: Knobs, islands: list[list[int]], device: torch.device
+) -> Knobs:
+    """An island sizes its grids as if it had its GPUs to itself, so cap them where it has not."""
+
+    def describe() -> tuple[str, int]:
+        gpu = torch.cuda.get_device_properties(device)
+        return str(gpu.uuid), gpu.multi_processor_count
+
+    uuids, sms = zip(*exchange.gather("finding the GPUs", describe), strict=True)
+    if sum(len({uuids[rank] for rank in island}) for island in islands) == len(set(uuids)):
+        return knobs
+    fair_share = max(1, min(sms) // topology.sharing(uuids))
+    return dataclasses.replace(knobs, max_sms=min(knobs.max_sms, fair_share))
+
+
 class Archipelago:
-    """One rank's links for one type of device. Making one is collective on its island.
+    """One rank's links for one type of device. Making one is collective.
 
     A rail joins the ranks that have the same place in each island. Equal islands have a rail for
     every place, and each carries a share; otherwise only their first ranks have one.
@@ -57,6 +75,8 @@ class Archipelago:
         self._place = self._neighbours.index(self._rank)
         self._equal = len({len(island) for island in islands}) == 1
         self._rails = len(self._neighbours) if self._equal else 1
+        if device.type == "cuda":
+            knobs = _share_gpus(exchange, knobs, islands, device)
         self.island = HostGroup(exchange.branch(f"island/{self._home}", self._neighbours), knobs)
         self._prepare = functools.lru_cache(_MOST_PREPARED)(self.island.prepare)
         # The ranks as a gather along the rails and then inside the islands leaves them.

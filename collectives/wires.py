@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -19,7 +19,7 @@ from flagline.ipc.exchange import Exchange
 
 _POLL = datetime.timedelta(milliseconds=50)
 _MOMENT = datetime.timedelta(milliseconds=1)
-_CLOSING_SECONDS = 10.0
+_CLOSING_SECONDS = 5.0
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
@@ -34,7 +34,7 @@ class GlooWire:
 
     def __init__(self, exchange: Exchange, check: Callable[[], None]):
         self._size, self._index = len(exchange.members), exchange.index
-        self._timeout = exchange.timeout
+        self.timeout = exchange.timeout
         self._check = check
         # Longer than the deadline here, which can tell who is missing.
         patience = datetime.timedelta(seconds=exchange.timeout + 5)
@@ -82,7 +82,7 @@ class GlooWire:
 
     def _wait(self, work: Any) -> None:
         """In slices, so that Ctrl-C and failures elsewhere in the group get through."""
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while not work.is_completed():
             with contextlib.suppress(RuntimeError):
                 work.wait(_POLL)
@@ -91,6 +91,12 @@ class GlooWire:
             if time.monotonic() > deadline:
                 raise TimeoutError
         work.wait()
+
+
+class _Queued(NamedTuple):
+    call: object
+    start: Any  # CUDA events on either side of its work
+    end: Any
 
 
 class NcclWire:
@@ -106,7 +112,7 @@ class NcclWire:
         self._exchange = exchange
         self._device = device
         self._check, self._fail = check, fail
-        self._queued: collections.deque[tuple[Any, Any, object]] = collections.deque()
+        self._queued: collections.deque[_Queued] = collections.deque()
         self._stop = threading.Event()
         self._aborted = False
         options = c10d.ProcessGroupNCCL.Options()
@@ -148,9 +154,9 @@ class NcclWire:
     def timing(self, call: object) -> Iterator[None]:
         """Give the work queued inside a deadline, which runs from when the stream reaches it."""
         stream = torch.cuda.current_stream(self._device)
-        self._queued.append((stream.record_event(), end := [], call))
+        start = stream.record_event()
         yield
-        end.append(stream.record_event())
+        self._queued.append(_Queued(call, start, stream.record_event()))
 
     def abort(self) -> None:
         """The thread does it: NCCL's abort can wait for another communicator's to begin."""
@@ -191,12 +197,11 @@ class NcclWire:
         while not self._aborted and (self._queued or not self._stop.is_set()):
             time.sleep(_POLL.total_seconds())
             self._exchange.check()
-            while self._queued and (end := self._queued[0][1]) and end[0].query():
+            while self._queued and self._queued[0].end.query():
                 self._queued.popleft()
                 since = time.monotonic()
-            # A call with no end yet is still on the host, where NCCL may be connecting.
-            if not (self._queued and self._queued[0][1] and self._queued[0][0].query()):
+            if not (self._queued and self._queued[0].start.query()):
                 since = time.monotonic()
             elif time.monotonic() - since > timeout:
-                call = self._queued[0][2]
+                call = self._queued[0].call
                 raise CollectiveError(f"rank {rank} timed out after {timeout:g} s in NCCL's {call}")
