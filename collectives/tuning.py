@@ -72,7 +72,9 @@ def read_tables(path: Path) -> dict[int, Table]:
     except OSError as error:
         fault = f"it cannot be read: {error.strerror}"
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        fault = f'it is not TOML: {error}. A size with a unit needs quotes, as in "2 MiB"'
+        fault = f"it is not TOML: {error}"
+        if "after a statement" in fault:
+            fault += '. A size with a unit needs quotes, as in "2 MiB"'
     except ValueError as error:
         fault = str(error)
     raise ValueError(f"the tuning file {path} is not valid: {fault}")
@@ -122,7 +124,7 @@ def _parse(document: dict[str, Any]) -> dict[int, Table]:
             "upgrade Flagline, or name another file in FLAGLINE_TUNING_FILE"
         )
     if type(version) is not int or version != VERSION:
-        raise _wrong("version", version, str(VERSION))
+        raise _wrong("version", version, f"{VERSION}, without quotes")
     _check_keys("", document, ["version", "ranks"])
     ranks = document.get("ranks", {})
     _check_keys("ranks.", ranks, [str(count) for count in RANK_COUNTS])

@@ -173,6 +173,11 @@ def test_cache_folder(monkeypatch, environ, folder):
     assert read_knobs(environ).cache_dir == Path(folder)
 
 
+def test_the_docs_list_every_variable():
+    page = (Path(__file__).parents[1] / "docs" / "knobs.md").read_text()
+    assert set(re.findall(r"^\| `(FLAGLINE_\w+)`", page, re.MULTILINE)) == set(Knobs().variables())
+
+
 def test_the_environment_is_read_at_each_call(monkeypatch):
     for sms in (3, 5):
         monkeypatch.setenv("FLAGLINE_MAX_SMS", str(sms))
