@@ -9,20 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness.cases import check, edges, forms
+from harness.failures import SLACK, TIMEOUT, expect_still_failed, warm_communicator
 from torch.distributed import ReduceOp
 
 import flagline
-
-TIMEOUT = 1.5
-SLACK = 2.5  # seconds, for a busy machine to notice
-
-
-def warm_communicator(world, timeout=TIMEOUT, **knobs):
-    comm = world.communicator(timeout=timeout, **knobs)
-    world.meet()
-    check(world, comm, 8)
-    world.meet()
-    return comm
 
 
 def expect_failure(world, comm, culprit, count=8, dtype=torch.float32, op="SUM", within=TIMEOUT):
@@ -40,13 +30,6 @@ def expect_failure(world, comm, culprit, count=8, dtype=torch.float32, op="SUM",
         numbers = int((~x.isnan()).sum())
         assert numbers == 0
     expect_still_failed(world, comm)
-
-
-def expect_still_failed(world, comm):
-    x = torch.ones(8, device=world.device)
-    for later_call in (lambda: comm.all_reduce(x), comm.barrier, comm.synchronize):
-        with pytest.raises(flagline.CollectiveError):
-            later_call()
 
 
 def test_the_error_is_a_torch_backend_error():
@@ -187,20 +170,6 @@ def closed_early(world):
 
 def test_every_form_gives_up_on_a_rank_that_has_closed(ranks):
     ranks(closed_early, 2)
-
-
-def signalled(world, number):
-    # A death is noticed at once, however long the timeout.
-    comm = warm_communicator(world, timeout=world.timeout if number == signal.SIGKILL else 3)
-    if world.rank == 1:
-        time.sleep(0.5)
-        os.kill(os.getpid(), number)
-    expect_failure(world, comm, culprit=1, within=3)
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
-def test_survivors_name_a_lost_rank(doomed_ranks, number):
-    doomed_ranks(signalled, 3, number, lost={1})
 
 
 def killed_in_mid_call(world):

@@ -1,4 +1,4 @@
-"""Every form under compute-sanitizer's memcheck. Each rank runs this file as its program."""
+"""Every collective and form under compute-sanitizer's memcheck. Each rank runs this file."""
 
 import contextlib
 import os
@@ -11,10 +11,11 @@ import time
 import pytest
 import torch
 from harness.cases import MIB, forms
+from harness.collectives import EVEN, UNEVEN, invoke, ragged_splits, result_of
 from harness.reference import difference, make_inputs, reduce
 from harness.world import World
 
-RANKS = 2
+RANKS = 3  # the fewest at which a broadcast has two forms
 LIMIT = 240  # seconds
 # (count, dtype, offset, in place). Each tensor ends where its allocation ends.
 CALLS = [
@@ -25,6 +26,22 @@ CALLS = [
     (70_001, torch.bfloat16, 0, False),
     (MIB + 3, torch.float32, 1, False),
 ]
+# (share, dtype, offset) for each other collective: tiny, aligned, and ragged over several rounds.
+SHARES = [(3, torch.uint8, 1), (1024, torch.float32, 0), (MIB // 2 + 3, torch.bfloat16, 1)]
+
+
+def check_collective(world, comm, name, share, dtype, offset):
+    splits = ragged_splits(RANKS, share) if name == UNEVEN else None
+    whole = share if name == "all_gather" else share * RANKS
+    lengths = list(map(sum, splits)) if splits else [whole] * RANKS
+    inputs = make_inputs(world.seed(), RANKS, offset + max(lengths), dtype, "cpu")
+    x = inputs[world.rank][: offset + lengths[world.rank]].to(world.device, copy=True)[offset:]
+    got = invoke(comm, name, x, root=1, splits=splits)
+    comm.synchronize()
+    sent = [values[offset:][:length] for values, length in zip(inputs, lengths, strict=True)]
+    problem = difference(got.cpu(), result_of(name, sent, world.rank, root=1, splits=splits))
+    knobs = comm._knobs
+    assert not problem, f"{name}, {knobs.tier}, {knobs.shots}, {share} x {dtype}: {problem}"
 
 
 def run_rank(rank, store_path):
@@ -41,6 +58,9 @@ def run_rank(rank, store_path):
                 comm.synchronize()
                 problem = difference(got.cpu(), reduce(inputs)[offset:])
                 assert not problem, f"{knobs}, {count} x {dtype}, offset {offset}: {problem}"
+            for name in (*EVEN, UNEVEN) if knobs["SHOTS"] == 1 else ("broadcast",):
+                for share in SHARES:
+                    check_collective(world, comm, name, *share)
     world.meet()
     world.leave()
     print("all results are right")

@@ -1,6 +1,7 @@
 """Long runs of mixed calls with ranks delayed at random. Every result is checked."""
 
 import bisect
+import functools
 import itertools
 import random
 import time
@@ -8,72 +9,128 @@ import time
 import pytest
 import torch
 from harness.cases import KIB, tier_sizes
+from harness.collectives import EVEN, IN_SHARES, UNEVEN, invoke, result_of
 from harness.reference import difference, make_inputs, reduce, wrong_elements
-from torch.distributed import ReduceOp
 
-KINDS = [(torch.bfloat16, "SUM"), (torch.float32, "SUM"), (torch.int32, "MAX")]
+KINDS = [
+    ("all_reduce", torch.bfloat16, "SUM"),
+    ("all_reduce", torch.float32, "SUM"),
+    ("all_reduce", torch.int32, "MAX"),
+    ("reduce_scatter", torch.bfloat16, "SUM"),
+    ("all_gather", torch.int16, None),
+    ("broadcast", torch.int32, None),
+    ("all_to_all", torch.int16, None),
+    (UNEVEN, torch.int32, None),
+]
+
+
+def draw_call(world, draw, name, dtype, nbytes):
+    """Each rank's input length and the options, for a call whose larger tensor is near `nbytes`."""
+    ranks = range(world.size)
+    unit = 1 if nbytes % 16 else 16 // dtype.itemsize
+    shares = world.size if name in (*IN_SHARES, UNEVEN) else 1
+    units = -(-nbytes // (shares * unit * dtype.itemsize))
+    if name == UNEVEN:
+        splits = [[unit * draw.randint(0, units) for _ in ranks] for _ in ranks]
+        return list(map(sum, splits)), {"splits": splits}
+    length = units * unit * (1 if name == "all_gather" else shares)
+    return [length] * world.size, {"root": draw.choice(ranks)}
 
 
 class Lane:
-    """Calls of one dtype on adjacent slices of one buffer, which is filled and checked as a whole.
+    """Calls of one kind on adjacent slices of one buffer, which is filled and checked as a whole.
 
     So calls follow each other with no kernel between, and a stray write spoils a neighbour.
     """
 
-    def __init__(self, world, dtype, op, sizes):
-        self.world, self.op = world, op
+    def __init__(self, world, draw, kind, sizes):
+        self.world = world
+        self.name, dtype, self.op = kind
         # The slices before the first ragged one stay aligned.
-        counts = [max(1, size // dtype.itemsize) for size in sorted(sizes, key=lambda s: s % 16)]
-        self.ends = list(itertools.accumulate(counts))
-        self.buffer = torch.empty(self.ends[-1], dtype=dtype, device=world.device)
-        self.slices = self.buffer.split(counts)
+        sizes = sorted(sizes, key=lambda size: size % 16)
+        calls = [draw_call(world, draw, self.name, dtype, size) for size in sizes]
+        starts = [0, *itertools.accumulate(max(lengths) for lengths, _ in calls)]
+        self.source = torch.empty(starts.pop(), dtype=dtype, device=world.device)
+        origins = [self._origins(start, *call) for start, call in zip(starts, calls, strict=True)]
+        counts = list(map(len, origins))
+        self.origins, self.ends = torch.cat(origins), list(itertools.accumulate(counts))
+        in_place = self.name in ("all_reduce", "broadcast")
+        self.result = self.source if in_place else self.source.new_empty(sum(counts))
+        self.calls = [
+            (self.source[start:][: lengths[world.rank]], out, options)
+            for start, (lengths, options), out in zip(
+                starts, calls, self.result.split(counts), strict=True
+            )
+        ]
+
+    def _origins(self, start, lengths, options):
+        """Where a call's results lie in the reduction of the ranks' buffers, or in all of them."""
+        world, stride = self.world, len(self.source)
+        places = functools.partial(torch.arange, dtype=torch.int32, device=world.device)
+        if self.op:
+            whole = places(start, start + lengths[0])
+            return whole if self.name == "all_reduce" else whole.chunk(world.size)[world.rank]
+        firsts = range(start, start + world.size * stride, stride)
+        inputs = [places(first, first + n) for first, n in zip(firsts, lengths, strict=True)]
+        return result_of(self.name, inputs, world.rank, **options)
 
     def fill(self):
-        world, buffer = self.world, self.buffer
-        inputs = make_inputs(world.seed(), world.size, len(buffer), buffer.dtype, world.device)
-        buffer.copy_(inputs[world.rank])
-        self.expected = reduce(inputs, self.op)
+        world, source = self.world, self.source
+        inputs = make_inputs(world.seed(), world.size, len(source), source.dtype, world.device)
+        source.copy_(inputs[world.rank])
+        values = reduce(inputs, self.op) if self.op else torch.cat(inputs)
+        self.expected = values.index_select(0, self.origins)
+
+    def method(self, comm, tensor):
+        return "" if self.name == UNEVEN else comm._describe(tensor, self.name)[0]
 
     def check(self, comm, note):
         expected, self.expected = self.expected, None
-        wrong = wrong_elements(self.buffer, expected)
+        wrong = wrong_elements(self.result, expected)
         if wrong.any():
             index = bisect.bisect_right(self.ends, int(wrong.nonzero()[0]))
-            got = self.slices[index]
+            tensor, got, options = self.calls[index]
             start = self.ends[index] - len(got)
             pytest.fail(
-                f"{note}: {int(wrong.sum())} wrong in all, first in {len(got)} x {got.dtype}, "
-                f"{self.op}, at element {start}, {comm._describe(got)}: "
+                f"{note}: {int(wrong.sum())} wrong in all, first in {self.name} of {len(tensor)} x "
+                f"{got.dtype}, {self.op}, {options}, at element {start}, "
+                f"{self.method(comm, tensor)}: "
                 f"{difference(got, expected[start : self.ends[index]])}"
             )
 
 
 class Plan:
-    """A shuffled list of calls, mostly small, with every algorithm in it. Equal on all ranks."""
+    """A shuffled list of calls, mostly small, with every algorithm in it. Equal on all ranks.
 
-    def __init__(self, world, comm, draw, calls):
+    The large sizes go to other lanes in each `turn`.
+    """
+
+    def __init__(self, world, comm, draw, calls, turn):
         self.world, self.comm = world, comm
         sizes = tier_sizes(world, comm)
         while len(sizes) < calls:
             largest = draw.choices([16 * KIB, 512 * KIB, 4096 * KIB], [90, 9, world.cuda])[0]
             size = int(largest * 2 ** draw.uniform(-11 if largest == 16 * KIB else -5, 0))
             sizes.append(size if draw.random() < 0.3 else -(-size // 16) * 16)
-        draw.shuffle(sizes)
-        self.lanes = [Lane(world, *kind, sizes[i :: len(KINDS)]) for i, kind in enumerate(KINDS)]
+        self.lanes = [
+            Lane(world, draw, kind, sizes[(index + turn) % len(KINDS) :: len(KINDS)])
+            for index, kind in enumerate(KINDS)
+        ]
         self.steps = []
         for lane in self.lanes:
-            for x in lane.slices:
+            for tensor, out, options in lane.calls:
                 late = draw.randrange(10 * world.size) == world.rank
                 delay = 1e-6 * 2 ** draw.uniform(0, 8)
-                self.steps.append((x, getattr(ReduceOp, lane.op), delay if late else 0))
+                call = functools.partial(invoke, comm, lane.name, tensor, out, lane.op, **options)
+                self.steps.append((call, delay if late else 0))
         draw.shuffle(self.steps)
         self.graph = None
 
     def run_eagerly(self):
-        for x, op, delay in self.steps:
+        for call, delay in self.steps:
             if delay:
                 self.world.delay(delay)
-            self.comm.all_reduce(x, op)
+            call()
 
     def capture(self):
         self.graph = torch.cuda.CUDAGraph()
@@ -84,7 +141,7 @@ class Plan:
 def soak(world, rounds, calls_a_round):
     draw = random.Random(0)
     comm = world.communicator()
-    plans = [Plan(world, comm, draw, calls_a_round) for _ in range(min(8, rounds))]
+    plans = [Plan(world, comm, draw, calls_a_round, turn) for turn in range(len(KINDS))]
     calls, start = 0, time.monotonic()
     for turn in range(rounds):
         plan = plans[turn] if turn < len(plans) else draw.choice(plans)
@@ -100,7 +157,8 @@ def soak(world, rounds, calls_a_round):
         calls += len(plan.steps)
         if world.cuda and plan.graph is None:
             plan.capture()
-    used = sorted({comm._describe(x)[0] for plan in plans for x, _, _ in plan.steps})
+    lanes = [lane for plan in plans for lane in plan.lanes]
+    used = sorted({(lane.name, lane.method(comm, x)) for lane in lanes for x, _, _ in lane.calls})
     if world.rank == 0:
         print(f"{calls} calls checked in {time.monotonic() - start:.1f} s: {used}", flush=True)
     return calls, used
@@ -115,4 +173,6 @@ def test_short_soak(ranks):
 def test_a_million_calls(ranks):
     for calls, used in ranks(soak, 4, 1000, 1000, limit=600):
         assert calls == 1_000_000
-        assert {name.split()[0] for name in used} == {"ll128", "warpsync", "bulk"}
+        for collective in ("all_reduce", *EVEN):
+            tiers = {method.split()[0] for name, method in used if name == collective}
+            assert tiers == {"ll128", "warpsync", "bulk"}, collective

@@ -31,7 +31,7 @@ def _explain(error):
         return "stopped, because another rank failed"
     lines = traceback.format_exception(error)
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals["__name__"].startswith(("test_", "harness.cases")):
+        if frame.f_globals["__name__"].startswith(("test_", "harness.cases", "harness.coll")):
             plain = {k: v for k, v in frame.f_locals.items() if isinstance(v, _PLAIN)}
             lines.append(f"  in {frame.f_code.co_name}: {str(plain)[:1500]}\n")
     return "".join(lines)
