@@ -137,9 +137,9 @@ class RollCall:
             keys = {rank: f"answer/{rank}" for rank in members}
             _await(lambda: store.check(list(keys.values())), _ANSWER_SECONDS)
             answers = {r: json.loads(store.get(k)) for r, k in keys.items() if store.check([k])}
-            findings = diagnose(members, answers)
-            if findings:
-                seen = f"{'; '.join(findings)} (rank {self._exchange.rank} noticed first: {seen})"
+            if findings := "; ".join(diagnose(members, answers)):
+                detail = f" (rank {self._exchange.rank} noticed first: {seen})"
+                seen = findings if seen in findings else findings + detail
             store.set("verdict", seen)
         if _await(lambda: store.check(["verdict"]), _VERDICT_SECONDS):
             self._verdict = store.get("verdict").decode()

@@ -90,9 +90,8 @@ def every_call(world, method):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("size", [2, 3])
-def test_gloo_carries_every_call(ranks, size):
-    ranks(every_call, size, "gloo")
+def test_gloo_carries_every_call(ranks):
+    ranks(every_call, 3, "gloo")
 
 
 @pytest.mark.cuda

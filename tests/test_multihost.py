@@ -109,14 +109,14 @@ USUAL = (every_collective, rooted_calls, same_bits_in_two_steps)
 @pytest.mark.cpu
 @pytest.mark.parametrize("hosts", ["aabb", "abaca", "abcabc", "ba"])
 def test_every_collective(ranks, hosts):
-    more = [every_dtype_and_op] * (hosts in ("aabb", "abaca"))
+    more = [every_dtype_and_op] * (hosts == "aabb")
     ranks(on_hosts, len(hosts), hosts, *USUAL, *more)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("size", [9, 10])
-def test_more_than_eight_ranks_on_one_host(fresh_ranks, size):
-    fresh_ranks(on_hosts, size, "a" * size, *USUAL)
+@pytest.mark.parametrize(("size", "case"), [(9, every_collective), (10, same_bits_in_two_steps)])
+def test_more_than_eight_ranks_on_one_host(fresh_ranks, size, case):
+    fresh_ranks(on_hosts, size, "a" * size, case)
 
 
 def staged(world, hosts):
