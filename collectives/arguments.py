@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.utils.dlpack
 
 from flagline.kernels.protocol.call import REDUCIBLE, Op
 
@@ -78,7 +79,7 @@ def as_tensor(array: Any, name: str, written: bool = False) -> torch.Tensor:
     elif isinstance(array, np.ndarray):
         tensor = _from_numpy(array, name, written)
     elif hasattr(array, "__dlpack__"):
-        tensor = torch.from_dlpack(array)  # type: ignore[attr-defined]
+        tensor = _from_dlpack(array, name, written)
     else:
         raise TypeError(
             f"{name} must be a torch.Tensor, a NumPy array or a DLPack object, "
@@ -98,6 +99,16 @@ def as_tensor(array: Any, name: str, written: bool = False) -> torch.Tensor:
                 "its elements overlap in memory; a tensor that is written must not be expanded"
             )
     return tensor
+
+
+def _from_dlpack(array: Any, name: str, written: bool) -> torch.Tensor:
+    if written:
+        # torch ignores the read-only flag. The first protocol has none, so an exporter refuses it.
+        try:
+            array.__dlpack__()
+        except BufferError as error:
+            raise ValueError(f"{name} is read-only and cannot take a result: {error}") from None
+    return torch.utils.dlpack.from_dlpack(array)
 
 
 def _from_numpy(array: np.ndarray[Any, Any], name: str, written: bool) -> torch.Tensor:

@@ -53,6 +53,7 @@ class Board:
 
     def __init__(self, exchange: Exchange):
         self.members = exchange.members
+        self.rank = exchange.rank
         self._index = exchange.index
         # A call adds to `users` and then checks `closed`; closing sets that and waits for none.
         self.closed = False
@@ -99,9 +100,10 @@ class Board:
                 self.page.gone[index] = 1
         return [rank for rank, mark in zip(self.members, self.page.gone, strict=False) if mark]
 
-    def waiting(self) -> bool:
-        """Whether a call of this rank is stuck now."""
-        return any(self.page.reports[lane][self._index].missing for lane in Lane)
+    def waiting(self, lane: Lane) -> int:
+        """The number of the call that this rank is stuck in now, or 0."""
+        report = self.page.reports[lane][self._index]
+        return int(report.number) if report.missing else 0
 
     def stalls(self) -> list[Stall]:
         found = []

@@ -158,7 +158,9 @@ class CudaEngine:
 
     def _nccl(self) -> ForeignEngine:
         if self._foreign is None:
-            self._foreign = ForeignEngine(self._exchange.branch("nccl"), "cuda")
+            self._foreign = ForeignEngine(
+                self._exchange.branch("nccl"), self.device, self._board.abort
+            )
             self._resources.callback(self._foreign.close)
         return self._foreign
 

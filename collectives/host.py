@@ -42,7 +42,7 @@ class HostGroup:
         self._cpu: CpuEngine | None = None
         self._cuda: CudaEngine | None = None
         self._reported = False  # whether this rank has raised the group's failure, or caused it
-        exchange.gone, exchange.check = self._board.gone, self.check
+        exchange.gone, exchange.check = self._board.gone, self._check_quietly
 
     def prepare(self, call: Call, device: torch.device) -> Prepared:
         self.check(call)
@@ -126,6 +126,11 @@ class HostGroup:
             _await(lambda: len(self._board.gone()) == len(self._board.members) - 1)
             self._cuda.free()
         self._board.close()
+
+    def _check_quietly(self) -> None:
+        """For inner waits and threads, whose error the caller may never see."""
+        if self._board.page.failed:
+            raise CollectiveError(self._watchdog.cause())
 
     def _error(self, call: Call | None) -> CollectiveError:
         self._reported = True

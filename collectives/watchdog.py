@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
+import signal
 import threading
+import time
 from collections.abc import Callable
 
-from flagline.collectives.board import Board, Stall
+from flagline.collectives.board import Board, Lane, Stall
 from flagline.ipc.errors import name_ranks
+from flagline.kernels.cpu import _native
 from flagline.kernels.protocol.call import Fault
 
 log = logging.getLogger("flagline")
 
 _PERIOD_SECONDS = 0.05
+_CTRL_C_SECONDS = 1.0  # a call that was merely slow completes, and the group stays usable
 
 
 def find_mismatch(stalls: list[Stall]) -> str | None:
@@ -43,6 +48,8 @@ def _describe(stall: Stall, gone: list[int], timeout: float) -> str:
             f"in {where}, rank {stall.rank}'s split from {name_ranks(stall.missing)} differs from "
             "the size that was sent"
         )
+    if stall.fault is Fault.INTERRUPTED:
+        return f"rank {stall.rank} was interrupted in {where}"
     if stall.fault is Fault.OVERLAP:
         return (
             f"rank {stall.rank} began {where} while another call of the group was running; "
@@ -62,7 +69,28 @@ def explain(board: Board, timeout: float) -> str:
     awaited = {rank for stall in gave_up for rank in stall.missing} or board.members
     stuck = [s for s in stalls if s.missing and s not in gave_up and s.rank in awaited]
     causes = board.notes() + [_describe(stall, gone, timeout) for stall in gave_up + stuck]
-    return "; ".join(causes) or "a rank was interrupted in a call"
+    return "; ".join(causes) or "a rank gave up"
+
+
+class _CtrlC:
+    """Python cannot raise KeyboardInterrupt while torch waits for a stuck kernel, so end that."""
+
+    def __init__(self) -> None:
+        self._call = 0
+        self._count = 0
+        self._deadline = math.inf
+
+    def is_blocked_by(self, call: int) -> bool:
+        """Whether this stuck call, 0 for none, has outlasted a Ctrl-C that came during it."""
+        if not call or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            self._call = 0
+            return False
+        count = _native.count_interrupts()
+        if call != self._call:
+            self._call, self._count, self._deadline = call, count, math.inf
+        elif count != self._count:
+            self._deadline = min(self._deadline, time.monotonic() + _CTRL_C_SECONDS)
+        return time.monotonic() > self._deadline
 
 
 class Watchdog:
@@ -93,11 +121,14 @@ class Watchdog:
         self._thread.join(seconds)
 
     def _watch(self) -> None:
+        ctrl_c = _CtrlC()
         while not self._stop.wait(_PERIOD_SECONDS):
             if self._board.page.failed:
                 self.cause()
                 continue
             self._board.gone()
-            if self._board.waiting() and find_mismatch(self._board.stalls()):
+            if any(map(self._board.waiting, Lane)) and find_mismatch(self._board.stalls()):
                 self._board.fail()
+            elif ctrl_c.is_blocked_by(self._board.waiting(Lane.CUDA)):
+                self._board.abort(f"rank {self._board.rank} was interrupted")
         self._last_job()

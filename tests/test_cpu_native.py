@@ -308,7 +308,7 @@ def test_ctrl_c_ends_a_wait_and_fails_the_group(pool):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert group.board.failed
-    assert group.report(0) == (1, 0b10, Fault.NONE)
+    assert group.report(0) == (1, 0b10, Fault.INTERRUPTED)
 
 
 @pytest.mark.parametrize(

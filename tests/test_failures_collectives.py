@@ -268,3 +268,22 @@ def test_survivors_exit_whether_or_not_they_destroy_the_group(tmp_path):
     assert "Traceback" not in done.stderr, report
     caught = [line for line in done.stdout.splitlines() if "caught" in line]
     assert ["rank 1 exited" in line for line in caught] == [True] * 4, report
+
+
+def interrupted_inside_torch(world):
+    comm = warm_communicator(world, world.timeout)
+    call = Call(world, "all_gather", 8)
+    world.meet()
+    if world.rank == 0:
+        with ctrl_c_after(0.3):
+            call.run(comm)
+            torch.cuda.synchronize()
+            time.sleep(SLACK)
+        with pytest.raises(flagline.CollectiveError, match="rank 0 was interrupted"):
+            comm.synchronize()
+    world.meet()
+
+
+@pytest.mark.cuda
+def test_ctrl_c_ends_a_kernel_that_torch_waits_for(ranks):
+    ranks(interrupted_inside_torch, 2)

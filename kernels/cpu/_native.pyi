@@ -8,6 +8,9 @@ SCRATCH_BYTES: int
 def instruction_set() -> str:
     """The vector instructions that a new channel reduces with: baseline, avx2 or avx512."""
 
+def count_interrupts() -> int:
+    """How many times SIGINT has come since the first call, which starts the counting."""
+
 def _instruction_sets() -> list[str]:
     """For tests: the instruction sets that this CPU supports, slowest first."""
 

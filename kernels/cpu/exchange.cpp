@@ -126,7 +126,7 @@ bool Exchange::block(u32 missing) {
       status.post(call_, missing);
       posted = true;
       if (interrupt_.raised(interrupt_.context)) {
-        give_up(group_, call_, missing, Fault::kNone);
+        give_up(group_, call_, missing, Fault::kInterrupted);
         return false;
       }
     }

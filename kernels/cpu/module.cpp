@@ -5,6 +5,8 @@
 #include <cstring>
 #include <new>
 
+#include "interrupts.h"
+
 namespace flagline::cpu {
 namespace {
 
@@ -188,7 +190,12 @@ PyType_Slot channel_slots[] = {
 PyType_Spec channel_spec = {"flagline.kernels.cpu._native.Channel", sizeof(Channel), 0,
                             Py_TPFLAGS_DEFAULT, channel_slots};
 
+PyObject* count_interrupts(PyObject*, PyObject*) {
+  return PyLong_FromUnsignedLong(watch_interrupts());
+}
+
 PyMethodDef functions[] = {
+    {"count_interrupts", count_interrupts, METH_NOARGS, "How many times SIGINT has been seen."},
     {"instruction_set", instruction_set, METH_NOARGS, "The vector instructions in use."},
     {"_instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"_use_instruction_set", use_instruction_set, METH_O, nullptr},

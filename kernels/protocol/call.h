@@ -37,7 +37,7 @@ struct Call {
   u64 count;  // elements; a rank's share for reduce-scatter, all-gather and all-to-all
 };
 
-enum class Fault : u64 { kNone, kTimeout, kPeerGone, kOverlap, kSplits };
+enum class Fault : u64 { kNone, kTimeout, kPeerGone, kOverlap, kSplits, kInterrupted };
 
 // One rank's entry on the status board, in host memory that every rank of the host maps.
 // Only its rank writes it. `number` is zeroed before `call` changes and set after it, so a reader

@@ -63,6 +63,7 @@ class Fault(enum.IntEnum):
     PEER_GONE = 2
     OVERLAP = 3
     SPLITS = 4
+    INTERRUPTED = 5
 
 
 REDUCIBLE = (
