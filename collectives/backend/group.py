@@ -185,6 +185,12 @@ class FlaglineGroup(dist.ProcessGroup):
         args = (self._communicator, shares, _only(inputs), opts.rootRank)
         return self._call("gather", opts, shares, inputs, lists.gather, *args)
 
+    def gather_single(
+        self, out: torch.Tensor, tensor: torch.Tensor, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        args = (self._communicator, out, tensor, opts.rootRank)
+        return self._call("gather", opts, [out], [tensor], lists.gather_single, *args)
+
     def scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS
     ) -> Work | None:
@@ -226,6 +232,11 @@ class FlaglineGroup(dist.ProcessGroup):
             comm._prepare(key, Call(Collective.BARRIER), nothing.device).run(nothing, nothing)
 
         return self._call("barrier", opts, [], [], meet)
+
+    def monitored_barrier(
+        self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        self._peers.monitored_barrier(timeout or self.options._timeout, wait_all_ranks)
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         with _event("send"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from flagline.collectives import arguments
+from flagline.collectives import arguments, staging
 from flagline.collectives.arguments import ReduceOp
 from flagline.collectives.backend.work import Tensors
 from flagline.collectives.communicator import Communicator
@@ -81,6 +81,19 @@ def gather(comm: Communicator, outputs: Tensors, tensor: torch.Tensor, root: int
         _check_own(outputs, "gather_list", root, tensor)
     sends = [*nothing[:root], tensor, *nothing[root + 1 :]]
     comm._exchange(Collective.GATHER, sends, outputs if comm.rank == root else nothing, root)
+
+
+def gather_single(comm: Communicator, out: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
+    if comm.rank != root:
+        gather(comm, [], tensor, root)
+        return
+    tensor, out = arguments.pair(tensor, out)
+    arguments.check_multiple(out, "gather_tensor", tensor, "tensor", comm.size)
+    with _untracked():
+        whole = out if staging.is_direct(out) else staging.like(out)
+        gather(comm, list(whole.view(comm.size, tensor.numel())), tensor, root)
+        if whole is not out:
+            out.copy_(whole)
 
 
 def scatter(comm: Communicator, out: torch.Tensor, inputs: Tensors, root: int) -> None:

@@ -19,9 +19,11 @@ from flagline.collectives.backend.work import HostWork
 from flagline.ipc.errors import CollectiveError
 from flagline.ipc.exchange import Exchange
 
-# A header goes under the caller's tag, and its payload under a tag of its own from here up.
+# gloo's own calls count their tags up from 0. A header goes under TAGS + the caller's tag, and each
+# payload under a tag of its own, between the two.
 TAGS = 1 << 30
-_UNSENT_TAG = 2 * TAGS - 1
+_PAYLOAD_TAGS = range(TAGS // 2, TAGS - 1)
+_UNSENT_TAG = TAGS - 1
 
 
 class Message(NamedTuple):
@@ -88,16 +90,16 @@ class Mailbox:
         """Headers are posted by the caller, so messages match in the order of the calls."""
         work = HostWork(str(message), [message.tensor])
         gloo = self._gloo
-        payload_tag = TAGS + next(self._serials) % (TAGS - 1)
+        payload_tag = _PAYLOAD_TAGS[next(self._serials) % len(_PAYLOAD_TAGS)]
         fields = [self._exchange.rank, message.tensor.nbytes, payload_tag]
         header = torch.tensor(fields, dtype=torch.int64, device="cpu")
         with self._explaining(message):
             if message.sending:
-                posted = gloo.send([header], message.peer, message.tag)
+                posted = gloo.send([header], message.peer, TAGS + message.tag)
             elif message.peer is None:
-                posted = gloo.recv_anysource([header], message.tag)
+                posted = gloo.recv_anysource([header], TAGS + message.tag)
             else:
-                posted = gloo.recv([header], message.peer, message.tag)
+                posted = gloo.recv([header], message.peer, TAGS + message.tag)
 
         def send() -> None:
             with self._copying(message):
@@ -125,10 +127,13 @@ class Mailbox:
         self._start(message, work, send if message.sending else receive)
         return work
 
+    def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
+        self._gloo.monitored_barrier(timeout, wait_all_ranks)
+
     def close(self, linger: float) -> None:
         """Give sends so long to leave, and make the other messages fail."""
         self._join(linger, lambda message: message.sending)
-        for peer in {message.peer for message in list(self._flying.values())} - {None}:
+        for peer in {message.peer for message in self._flying.copy().values()} - {None}:
             # gloo has no way to cancel, but it closes its connections when a wait times out.
             with contextlib.suppress(RuntimeError):
                 unsent = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNSENT_TAG)

@@ -82,6 +82,11 @@ class PointToPoint:
         for peer in sorted(held):
             self._links[peer].start(held[peer])
 
+    def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
+        self._communicator._check_usable()
+        if self._communicator.size > 1:
+            self._mailbox.monitored_barrier(timeout, wait_all_ranks)
+
     def close(self, linger: float) -> None:
         if self._closed:
             return
