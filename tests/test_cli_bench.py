@@ -1,9 +1,13 @@
-"""`flagline bench` and benchmarks/all_reduce.py, on CPU ranks. No test asserts a speed."""
+"""`flagline bench` and benchmarks/collectives.py, on CPU ranks. No test asserts a speed."""
 
+import importlib.util
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +18,7 @@ import torch
 from flagline.launch.bench import cases, command, placement, results
 from flagline.launch.cli import main
 
-BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "all_reduce.py"
+BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "collectives.py"
 FAULTY = """
 import sys, torch, flagline
 from flagline.launch.cli import main
@@ -69,6 +73,57 @@ def test_every_type_and_op_in_the_format_of_nccl_tests(tmp_path, capfd):
     assert "all_reduce, 1 ranks, float sum" in plot.read_text()
 
 
+def test_the_other_collectives_count_as_nccl_tests_does(tmp_path, capfd):
+    names = "all_gather,reduce_scatter,broadcast,alltoall"
+    flags = "--device cpu --ranks 3 -b 4 -e 4100 -i 4096 -d bf16,uint32 -o sum,max -r 2 -n 2"
+    report = tmp_path / "out.json"
+    assert main(["bench", names, *flags.split(), "--compare", "-J", str(report)]) == 0
+    output = capfd.readouterr().out
+    # 4100 bytes give each of 3 ranks a share of 1360, and 4 bytes give none.
+    shares, whole = [(0, 0), (4080, 1360)], [(4, 4), (4100, 4100)]
+    assert [[*row[:5], row[8], row[12]] for row in data_rows(output)] == [
+        [str(size), str(share // itemsize), name, op, root, *wrong]
+        for sizes, ops, root, wrong in [
+            (shares, ["none"], "-1", ["0", "0"]),
+            (shares, ["sum", "max"], "-1", ["0", "0"]),
+            (whole, ["none"], "2", ["N/A", "0"]),
+            (shares, ["none"], "-1", ["0", "N/A"]),
+        ]
+        for name, itemsize in [("bfloat16", 2), ("uint32", 4)]
+        for op in ops
+        for size, share in sizes
+    ]
+    assert "broadcast, which is in place only" in output
+    assert "all_to_all, which is out of place only" in output
+    for row in json.loads(report.read_text())["rows"]:
+        assert ("gloo" in row["results"]) == (row["type"] == "bfloat16")
+        factor = 1 if row["collective"] == "broadcast" else 2 / 3
+        for half in row["results"]["flagline"].values():
+            assert half["busbw"] == pytest.approx(row["bytes"] / half["time_us"] / 1e3 * factor)
+
+
+@pytest.mark.parametrize("name", ["all_gather", "reduce_scatter", "broadcast", "all_to_all"])
+def test_the_expected_output_follows_from_the_inputs_of_all_ranks(name):
+    case = cases.Case.of_size(name, 4096, 3, "float", root=1)
+    jobs = [SimpleNamespace(rank=r, size=3, device=torch.device("cpu")) for r in range(3)]
+    problems = [cases.COLLECTIVES[name].pose(job, case, 1) for job in jobs]
+    inputs = [problem.source.numpy() for problem in problems]
+    assert len({values.tobytes() for values in inputs}) == (2 if name == "broadcast" else 3)
+    for rank, problem in enumerate(problems):
+        mine = [np.array_split(values, 3)[rank] for values in inputs]
+        expected = {
+            "all_gather": lambda mine: np.concatenate(inputs),
+            "reduce_scatter": sum,
+            "broadcast": lambda mine: inputs[1],
+            "all_to_all": np.concatenate,
+        }[name](mine)
+        out = torch.tensor(expected)
+        assert max(inputs[0].nbytes, expected.nbytes) == case.bytes
+        assert problem.count_wrong(out, exact=True) == 0
+        out.view(torch.int32)[-1] ^= 1
+        assert problem.count_wrong(out, exact=True) == 1
+
+
 def test_one_wrong_bit_on_one_rank_fails_the_run_under_a_launcher(tmp_path, capfd):
     script = tmp_path / "faulty.py"
     script.write_text(FAULTY)
@@ -90,6 +145,8 @@ def test_one_wrong_bit_on_one_rank_fails_the_run_under_a_launcher(tmp_path, capf
         ("-n 0", "at least 1, got '0'"),
         ("-d float,float8", "'float8' is not one of int8"),
         ("-o mulsum", "'mulsum' is not one of sum"),
+        ("gather", "'gather' is not one of all_reduce"),
+        ("broadcast -r 2", "-r 2 is not one of the ranks, 0 to 1"),
         ("-g 8", "use --ranks 8"),
         ("-G 5", "these are CPU ranks"),
         ("--ranks 9", "from 1 to 8, got '9'"),
@@ -128,10 +185,45 @@ def test_no_arguments_choose_a_set_up(gpus, device, ranks, mps, monkeypatch):
     assert bool(plan["replays"]) == (device == "cuda")
 
 
-def test_a_launcher_that_sets_no_rank_is_refused(monkeypatch):
+def test_only_a_lone_task_of_mpirun_starts_ranks(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
-    with pytest.raises(placement.UsageError, match="OMPI_COMM_WORLD_SIZE"):
+    with pytest.raises(placement.UsageError, match="OMPI_COMM_WORLD_RANK"):
         placement.launcher_size()
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    assert placement.launcher_size() == 4
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "1")
+    assert placement.launcher_size() is None
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_the_tasks_of_srun_are_the_ranks_and_end_together(refused, tmp_path):
+    report = tmp_path / "out.json"
+    if refused:
+        report.write_text("precious")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    step = {
+        **os.environ,
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    flags = "-m flagline bench all_gather --device cpu -b 1K -e 1K -n 1"
+
+    def task(rank):
+        variables = step | {"SLURM_PROCID": str(rank)}
+        line = [sys.executable, *flags.split(), "-J", report]
+        return subprocess.run(line, env=variables, stdout=subprocess.PIPE, text=True, timeout=120)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(task, range(2))
+    assert (first.returncode, second.returncode, second.stdout) == (2 if refused else 0, 0, "")
+    if refused:
+        assert (first.stdout, report.read_text()) == ("", "precious")
+    else:
+        assert [(r[0], r[1], r[8]) for r in data_rows(first.stdout)] == [("1024", "128", "0")]
 
 
 @pytest.mark.parametrize("name", ["half", "bfloat16", "float"])
@@ -174,7 +266,7 @@ def test_the_benchmark_script_goes_on_after_a_part_fails(tmp_path, monkeypatch):
     assert done.returncode == 1
     assert "2 cpu ranks: sweep\n" in done.stdout
     assert "FAILED: host, 2 ranks" in done.stdout
-    records = json.loads((tmp_path / "all_reduce.json").read_text())["records"]
+    records = json.loads((tmp_path / "collectives.json").read_text())["records"]
     assert [(r["part"], r["finished"]) for r in records] == [("host", False), ("sweep", False)]
 
 
@@ -184,12 +276,33 @@ def test_the_benchmark_script_reports_every_part(tmp_path):
         [sys.executable, BENCHMARK, *flags], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    records = json.loads((tmp_path / "all_reduce.json").read_text())["records"]
+    records = json.loads((tmp_path / "collectives.json").read_text())["records"]
     parts = {record["part"]: record for record in records}
-    assert list(parts) == ["memory", "tiers", "cold", "host", "sweep", "warm", "cpu"]
+    assert " ".join(parts) == "memory tiers cold host sweep others warm cpu mpi"
     assert [(row["type"], row["bytes"]) for row in parts["sweep"]["rows"]] == [
         (name, size) for name in ("bfloat16", "float") for size in (1024, 2048, 4096)
     ]
     assert list(parts["cpu"]["rows"][0]["results"]) == ["flagline", "gloo"]
     assert "Not run: tiers, because it needs a GPU" in done.stdout
-    assert "geometric mean" in done.stdout
+    assert len({(row["collective"], row["bytes"]) for row in parts["others"]["rows"]}) == 4 * 3
+    assert re.search(r"all_to_all: minimum \S+, geometric mean \S+ over 3 points", done.stdout)
+    if importlib.util.find_spec("mpi4py"):
+        assert [list(row["results"]) for row in parts["mpi"]["rows"]] == 3 * [
+            ["flagline", "mpi4py"]
+        ]
+        assert re.search(r"^mpi4py, 2 ranks: (MPICH|Open MPI) \d", done.stdout, re.MULTILINE)
+    else:
+        assert "Not run: mpi, because mpi4py is not installed" in done.stdout
+
+    def show(name):
+        line = [sys.executable, BENCHMARK, "--show", name]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+
+    shown = show("collectives.json")
+    assert shown.returncode == 0
+    assert "geometric mean" in shown.stdout
+    assert shown.stdout in done.stdout
+    (tmp_path / "other.json").write_text('{"rows": []}')
+    refused = show("other.json")
+    assert refused.returncode == 2
+    assert "other.json is not a file that this script wrote" in refused.stderr

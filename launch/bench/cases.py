@@ -8,6 +8,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from flagline.launch.bench.job import Job
+from flagline.launch.bench.results import HALVES, HalfName
 
 # The names are those of nccl-tests.
 DTYPES = {
@@ -36,8 +37,23 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Case:
     collective: str
     count: int
+    """Elements in one share."""
     type: str
     op: str
+    root: int = -1
+    shares: int = 1
+    """How many shares the larger tensor has: one, or one a rank."""
+
+    @classmethod
+    def of_size(
+        cls, collective: str, size: int, ranks: int, type: str, op: str = "sum", root: int = 0
+    ) -> "Case":
+        """The case that nccl-tests runs for `size` bytes; it rounds a share down to 16 bytes."""
+        kind = COLLECTIVES[collective]
+        shares = ranks if kind.in_shares else 1
+        share = size // shares // 16 * 16 if kind.in_shares else size
+        op, root = op if kind.reduces else "none", root if kind.has_root else -1
+        return cls(collective, share // DTYPES[type].itemsize, type, op, root, shares)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,7 +61,7 @@ class Case:
 
     @property
     def bytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.shares * self.count * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,11 @@ class Collective:
 
     pose: Callable[[Job, Case, int], Problem]
     bus_factor: Callable[[int], float]
+    reduces: bool = False
+    has_root: bool = False
+    in_shares: bool = False
+    forms: tuple[HalfName, ...] = HALVES
+    """The forms that it has in Flagline."""
 
 
 def _pose_all_reduce(job: Job, case: Case, seed: int) -> Problem:
@@ -112,7 +133,47 @@ def _pose_all_reduce(job: Job, case: Case, seed: int) -> Problem:
     return Problem(source, total.to(case.dtype), tolerance)
 
 
-COLLECTIVES = {"all_reduce": Collective(_pose_all_reduce, lambda n: 2 * (n - 1) / n)}
+def _pose_reduce_scatter(job: Job, case: Case, seed: int) -> Problem:
+    """Each rank's share is an all-reduce with a seed of its own."""
+    mine = _pose_all_reduce(job, case, seed * job.size + job.rank)
+    source = _join(job, case, [_pair(job, seed, job.rank, to) for to in range(job.size)])
+    return Problem(source, mine.expected, mine.tolerance)
+
+
+def _pose_all_gather(job: Job, case: Case, seed: int) -> Problem:
+    expected = _join(job, case, [seed * job.size + rank for rank in range(job.size)])
+    return Problem(own_share(job, expected).clone(), expected, None)
+
+
+def _pose_broadcast(job: Job, case: Case, seed: int) -> Problem:
+    """Every bit is wrong on the other ranks until the root's data arrives."""
+    expected = _draw(job, case, seed).view(case.dtype)
+    source = expected if job.rank == case.root else (~_bits(expected)).view(case.dtype)
+    return Problem(source, expected, None)
+
+
+def _pose_all_to_all(job: Job, case: Case, seed: int) -> Problem:
+    source = _join(job, case, [_pair(job, seed, job.rank, peer) for peer in range(job.size)])
+    expected = _join(job, case, [_pair(job, seed, peer, job.rank) for peer in range(job.size)])
+    return Problem(source, expected, None)
+
+
+def _remote(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+COLLECTIVES = {
+    "all_reduce": Collective(_pose_all_reduce, lambda n: 2 * _remote(n), reduces=True),
+    "all_gather": Collective(_pose_all_gather, _remote, in_shares=True),
+    "reduce_scatter": Collective(_pose_reduce_scatter, _remote, reduces=True, in_shares=True),
+    "broadcast": Collective(_pose_broadcast, lambda _: 1, has_root=True, forms=("in_place",)),
+    "all_to_all": Collective(_pose_all_to_all, _remote, in_shares=True, forms=("out_of_place",)),
+}
+
+
+def own_share(job: Job, tensor: torch.Tensor) -> torch.Tensor:
+    count = tensor.numel() // job.size
+    return tensor[job.rank * count : (job.rank + 1) * count]
 
 
 def plan_in_place(case: Case, ranks: int, source: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -121,10 +182,21 @@ def plan_in_place(case: Case, ranks: int, source: torch.Tensor) -> tuple[torch.T
         return source, math.inf
     if case.op == "prod":
         return torch.ones_like(source), math.inf
+    if case.collective == "reduce_scatter":
+        return source, math.inf  # only one term of the sum changes, so it grows linearly
     # Each sum multiplies by the number of ranks, so start near the bottom of the type's range.
     info = torch.finfo(case.dtype)
     low = math.log2(info.tiny) + (4 if case.dtype == torch.float16 else 30)
     return source * 2.0**low, (math.log2(info.max) - 4 - low) // math.log2(ranks)
+
+
+def _pair(job: Job, seed: int, sender: int, receiver: int) -> int:
+    """The seed of one sender's share for one receiver."""
+    return (seed * job.size + receiver) * job.size + sender
+
+
+def _join(job: Job, case: Case, seeds: list[int]) -> torch.Tensor:
+    return torch.cat([_draw(job, case, seed) for seed in seeds]).view(case.dtype)
 
 
 def _draw(job: Job, case: Case, seed: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Check and time a collective, with the flags and the output of nccl-tests."""
+"""Check and time collectives, with the flags and the output of nccl-tests."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from flagline.launch.arguments import UsageError, byte_size, name_list, whole_nu
 from flagline.launch.bench import files, placement, sweep
 from flagline.launch.bench.cases import COLLECTIVES, DTYPES, OPS
 from flagline.launch.bench.table import short_size
+from flagline.launch.launchers import find_place
 from flagline.launch.mps import MpsError
 from flagline.launch.ranks import start_ranks
 
@@ -31,7 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Without -b and -e it takes a quick tour: 1K to 16M by factors of 4, beside the peers, "
         "and by graph replay on a GPU."
     )
-    parser.add_argument("collective", nargs="?", choices=list(COLLECTIVES), default="all_reduce")
+    parser.add_argument(
+        "collectives",
+        nargs="?",
+        type=name_list(COLLECTIVES, **{name.replace("_", ""): name for name in COLLECTIVES}),
+        default=["all_reduce"],
+        metavar="COLLECTIVE",
+        help=f"a comma list of {', '.join(COLLECTIVES)}, or all (default: all_reduce)",
+    )
     _add_nccl_tests_flags(parser.add_argument_group("flags of nccl-tests"))
     add = parser.add_argument
     add(
@@ -62,6 +70,7 @@ def _add_nccl_tests_flags(group: argparse._ArgumentGroup) -> None:
     number("-f", "--stepfactor", 1, None, "multiply by this between sizes; above 1 it overrides -i")
     number("-n", "--iters", 1, 20, "timed calls, or with -G the calls in a graph")
     number("-w", "--warmup_iters", 0, 1, "untimed calls first")
+    number("-r", "--root", 0, 0, "the rank that a broadcast starts from")
     number("-c", "--check", 0, 1, "checked calls, each on new data")
     number("-G", "--cudagraph", 0, None, "time this many replays of a CUDA graph; 0 is eager")
     number("-T", "--timeout", 1, 60, "seconds that a rank waits for another")
@@ -91,16 +100,22 @@ def _add_nccl_tests_flags(group: argparse._ArgumentGroup) -> None:
 def main(args: argparse.Namespace) -> int:
     plan = _plan(args)
     launched = placement.launcher_size()
-    if launched is None or os.environ["RANK"] == "0":
-        files.check_outputs(plan.json, plan.plot, args.force)
+    ranks = launched or args.ranks or placement.default_ranks(plan.device)
+    if args.root >= ranks:
+        raise UsageError(f"-r {args.root} is not one of the ranks, 0 to {ranks - 1}")
     if launched is not None:
         if args.ranks not in (None, launched):
             raise UsageError(f"--ranks is {args.ranks}, but the launcher started {launched}")
         if args.nccl_library:
             raise UsageError("under a launcher, set LD_PRELOAD in place of --nccl-library")
+        try:
+            if find_place().rank == 0:
+                files.check_outputs(plan.json, plan.plot, args.force)
+        except UsageError as error:
+            return sweep.run(plan, refusal=str(error))
         return sweep.run(plan)
 
-    ranks = args.ranks or placement.default_ranks(plan.device)
+    files.check_outputs(plan.json, plan.plot, args.force)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if plan.device == "cpu" and plan.maxbytes * _BUFFERS * ranks > memory:
         raise UsageError(
@@ -147,7 +162,7 @@ def _plan(args: argparse.Namespace) -> sweep.Sweep:
         raise UsageError("-i 0 never reaches -e; give a step of 1 or more, or -f")
     default_replays = 5 if tour and device == "cuda" else 0
     return sweep.Sweep(
-        collective=args.collective,
+        collectives=args.collectives,
         device=device,
         minbytes=first,
         maxbytes=last,
@@ -155,6 +170,7 @@ def _plan(args: argparse.Namespace) -> sweep.Sweep:
         stepfactor=factor,
         types=args.datatype,
         ops=args.op,
+        root=args.root,
         iters=args.iters,
         warmups=args.warmup_iters,
         checks=args.check,

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import flagline
-from flagline.launch.bench.cases import OPS, Case
+from flagline.launch.bench.cases import COLLECTIVES, OPS, Case
 from flagline.launch.bench.job import Job
+from flagline.launch.bench.results import HalfName
 
 Call = Callable[[], object]
 
@@ -18,27 +19,35 @@ _NCCL_SHARES_GPUS = (2, 30, 7)
 _SYMMETRIC_BLOCKS = 24  # the most that torch's all-reduce kernels launch
 _SYMMETRIC_BLOCKS_PER_SM = {1: 2, 2: 1}  # by shots; registers are the limit
 
+# torch 2.13 renamed these two, and warns at every call by the earlier name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 class Unavailable(Exception):
     """A peer cannot run in this set-up."""
 
 
 class Contender:
+    """It has a method like `all_reduce` for each collective that it does not refuse."""
+
     name: str
     about: str
     exact = False
     """Whether it promises the bits of the rank-order reference."""
-    in_place_only = False
 
     def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
         """A call that is ready to repeat; `out` is `source` for an in-place one."""
         raise NotImplementedError
 
+    def forms(self, case: Case) -> tuple[HalfName, ...]:
+        return COLLECTIVES[case.collective].forms
+
     def refusal(self, case: Case) -> str | None:
         """Why it cannot run this case; the same on all ranks."""
         return None
 
-    def describe(self, tensor: torch.Tensor) -> tuple[str, int] | None:
+    def describe(self, source: torch.Tensor, collective: str) -> tuple[str, int] | None:
         """The algorithm and its block count, if the contender can tell."""
         return None
 
@@ -60,8 +69,20 @@ class Flagline(Contender):
     def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
         return partial(self._comm.all_reduce, source, OPS[case.op], None if out is source else out)
 
-    def describe(self, tensor: torch.Tensor) -> tuple[str, int]:
-        return self._comm._describe(tensor)
+    def all_gather(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(self._comm.all_gather, source, out)
+
+    def reduce_scatter(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(self._comm.reduce_scatter, source, OPS[case.op], out)
+
+    def broadcast(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(self._comm.broadcast, source, case.root)
+
+    def all_to_all(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(self._comm.all_to_all, source, out)
+
+    def describe(self, source: torch.Tensor, collective: str) -> tuple[str, int]:
+        return self._comm._describe(source, collective)
 
     def finish(self) -> None:
         self._comm.synchronize()
@@ -71,18 +92,31 @@ class Flagline(Contender):
 
 
 class Backend(Contender):
-    """`dist.all_reduce` on a group of its own."""
-
-    in_place_only = True
+    """The single-tensor calls of torch.distributed, on a group of its own."""
 
     def __init__(self, job: Job, backend: str) -> None:
         self.name = backend
-        self.about = "dist.all_reduce, which is in place only: that time stands for both halves"
+        self.about = "torch.distributed, whose all_reduce is in place only"
         self.exact = backend == "flagline"
         self._group = dist.new_group(backend=backend, timeout=job.timeout)
 
     def all_reduce(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
         return partial(dist.all_reduce, source, OPS[case.op], self._group)
+
+    def all_gather(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(_all_gather, out, source, self._group)
+
+    def reduce_scatter(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(_reduce_scatter, out, source, OPS[case.op], self._group)
+
+    def broadcast(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(dist.broadcast, source, case.root, self._group)
+
+    def all_to_all(self, case: Case, source: torch.Tensor, out: torch.Tensor) -> Call:
+        return partial(dist.all_to_all_single, out, source, group=self._group)
+
+    def forms(self, case: Case) -> tuple[HalfName, ...]:
+        return ("in_place",) if case.collective == "all_reduce" else super().forms(case)
 
     def refusal(self, case: Case) -> str | None:
         if self.name != "flagline" and case.type in ("uint32", "uint64"):
@@ -160,6 +194,8 @@ class SymmetricMemory(Contender):
         return copy_and_reduce
 
     def refusal(self, case: Case) -> str | None:
+        if case.collective != "all_reduce":
+            return "it is timed for all_reduce alone"
         if case.op != "sum" or case.type not in ("float", "bfloat16"):
             return "it only sums float and bfloat16"
         if case.bytes % 4 or not case.bytes:
@@ -170,13 +206,15 @@ class SymmetricMemory(Contender):
         del self._handle, self._buffer
 
 
-def open_peers(job: Job, largest: int) -> tuple[list[Contender], dict[str, str]]:
+def open_peers(
+    job: Job, largest: int, all_reduce: bool = True
+) -> tuple[list[Contender], dict[str, str]]:
     """The peers that can run messages of up to `largest` bytes here, and why the others cannot."""
     makers: dict[str, Callable[[], Contender]] = {"gloo": partial(Backend, job, "gloo")}
     if job.on_gpu:
         makers = {"nccl": partial(Nccl, job)} | {
             _symmetric_name(shots): partial(SymmetricMemory, job, shots, largest)
-            for shots in (1, 2)
+            for shots in ((1, 2) if all_reduce else ())
         }
     peers, absent = [], {}
     for name, make in makers.items():

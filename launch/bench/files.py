@@ -31,24 +31,25 @@ def check_outputs(json_path: str | None, plot_path: str | None, force: bool) -> 
             raise UsageError("--plot needs matplotlib: pip install 'flagline[plot]'")
 
 
-def write_json(path: str | Path, document: object) -> None:
+def write_json(path: str | Path, document: object, indent: int | None = 1) -> None:
     """Replace the file in one step, so that an interruption leaves the earlier version whole."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.write_text(json.dumps(document, indent=indent) + "\n")
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_plot(path: str | Path, rows: list[Row], title: str) -> None:
-    """In-place time against size: a panel for each rank count, type and op."""
+    """Time against size: a panel for each collective, rank count, type and op."""
     from matplotlib.figure import Figure
 
     panels: dict[str, list[Row]] = {}
     for row in rows:
         name = f"{row['collective']}, {row['ranks']} ranks, {row['type']} {row['op']}"
+        name = name.removesuffix(" none")
         panels.setdefault(name, []).extend([row] if row["bytes"] else [])
     across = min(len(panels), 2)
     down = -(-len(panels) // across)
@@ -61,7 +62,7 @@ def write_plot(path: str | Path, rows: list[Row], title: str) -> None:
             times = [row["results"][contender]["in_place"]["time_us"] for row in ran]
             if ran:
                 axes.plot([row["bytes"] for row in ran], times, f"C{colour}o-", label=contender)
-        axes.set(title=name, xlabel="bytes", ylabel="microseconds a call, in place")
+        axes.set(title=name, xlabel="bytes", ylabel="microseconds a call, in place if possible")
         if panel:
             axes.set_xscale("log", base=2)
             axes.set_yscale("log")

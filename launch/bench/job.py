@@ -12,6 +12,10 @@ from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from flagline.launch.init import _open_store
+from flagline.launch.launchers import find_place
 
 T = TypeVar("T")
 
@@ -66,22 +70,29 @@ class Job:
 
 @contextmanager
 def join(device_type: str, timeout: float) -> Iterator[Job]:
-    """Join the ranks that a torchrun-style launcher started. This takes over the process."""
+    """Join the ranks that torchrun, mpirun or srun started. This takes over the process."""
     # Libraries print to descriptor 1, where their lines would break the table's parsers.
     sys.stdout.flush()
     stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
+    place = find_place()
+    if place.size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # as torchrun does: idle threads spin on the other ranks' cores
+    # Ranks finish importing torch at very different times on a busy machine.
+    patience = timedelta(seconds=max(2 * timeout, 60))
+    store = PrefixStore("default_pg", _open_store(place, patience.total_seconds()))
+    dist.init_process_group(
+        "gloo", store=store, rank=place.rank, world_size=place.size, timeout=patience
+    )
     device = torch.device("cpu")
     if device_type == "cuda":
-        local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
+        local_rank = _count_earlier_neighbours() if place.local_rank is None else place.local_rank
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         # The default stream cannot be captured, and one stream for everything needs no ordering.
         torch.cuda.set_stream(torch.cuda.Stream())
         torch.zeros(1, device=device)
-    # Ranks finish importing torch at very different times on a busy machine.
-    dist.init_process_group("gloo", timeout=timedelta(seconds=max(2 * timeout, 60)))
     job = Job(dist.get_rank(), dist.get_world_size(), device, timedelta(seconds=timeout), stdout)
     _survey(job)
     job.align()
@@ -92,9 +103,18 @@ def join(device_type: str, timeout: float) -> Iterator[Job]:
     faulthandler.cancel_dump_traceback_later()
 
 
+def _count_earlier_neighbours() -> int:
+    """The local rank, for a launcher that gives none."""
+    hosts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    return hosts[: dist.get_rank()].count(socket.gethostname())
+
+
 def _survey(job: Job) -> None:
     if not job.on_gpu:
-        cores = len(os.sched_getaffinity(0))
+        # A launcher may bind each rank to cores of its own.
+        ranks = job.gather((socket.gethostname(), os.sched_getaffinity(0)))
+        cores = len({(host, core) for host, allowed in ranks for core in allowed})
         job.setup = f"CPU ranks, {cores} cores available"
         return
     card = torch.cuda.get_device_properties(job.device)

@@ -2,15 +2,14 @@
 
 import zlib
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
 from flagline.launch.bench import timing
-from flagline.launch.bench.cases import COLLECTIVES, Case, Problem, plan_in_place
+from flagline.launch.bench.cases import COLLECTIVES, Case, Problem, own_share, plan_in_place
 from flagline.launch.bench.contenders import Call, Contender
 from flagline.launch.bench.job import Job
-from flagline.launch.bench.results import HALVES, Half, Result, Row
+from flagline.launch.bench.results import HALVES, Half, HalfName, Result, Row
 
 _LARGE_BYTES = 32 << 20
 
@@ -22,6 +21,8 @@ class Method:
     checks: int
     replays: int
     """Timed replays of a graph of `iters` calls; 0 times the calls eagerly."""
+    one_form: bool = False
+    """Whether to leave out the in-place form of a collective that has both."""
 
 
 def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -> Row:
@@ -31,10 +32,11 @@ def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -
         torch.cuda.empty_cache()
     refused = {c.name: reason for c in contenders if (reason := c.refusal(case))}
     running = [c for c in contenders if c.name not in refused]
-    halves: dict[tuple[str, str], Half] = {}
+    forms = {c.name: c.forms(case)[: 1 if method.one_form else 2] for c in running}
+    halves: dict[str, dict[HalfName, Half]] = {c.name: {} for c in running}
     for half in HALVES:
         in_place = half == "in_place"
-        entrants = [c for c in running if in_place or not c.in_place_only]
+        entrants = [c for c in running if half in forms[c.name]]
         if not entrants:
             continue
         wrong = dict.fromkeys((c.name for c in entrants), 0)
@@ -48,16 +50,9 @@ def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -
             result = _time(job, contender, case, problem, in_place, method)
             total = job.total(max(wrong[contender.name], result["wrong"] or 0))
             result["wrong"] = total if method.checks else None
-            halves[contender.name, half] = result
+            halves[contender.name][half] = result
         del problem
 
-    results: dict[str, Result] = {
-        c.name: {
-            "out_of_place": halves[c.name, "in_place" if c.in_place_only else "out_of_place"],
-            "in_place": halves[c.name, "in_place"],
-        }
-        for c in running
-    }
     return {
         "collective": case.collective,
         "ranks": job.size,
@@ -65,25 +60,38 @@ def measure(job: Job, contenders: list[Contender], case: Case, method: Method) -
         "count": case.count,
         "type": case.type,
         "op": case.op,
-        "results": results,
+        "root": case.root,
+        "results": {name: _both_halves(ran) for name, ran in halves.items()},
         "refused": refused,
     }
 
 
+def _both_halves(ran: dict[HalfName, Half]) -> Result:
+    """Where only one form ran, its figures stand for the other too."""
+    stand_in: Half = {**next(iter(ran.values())), "wrong": None}
+    return {
+        "out_of_place": ran.get("out_of_place", stand_in),
+        "in_place": ran.get("in_place", stand_in),
+    }
+
+
 def _bind(
-    contender: Contender, case: Case, problem: Problem, in_place: bool
-) -> tuple[Call, torch.Tensor]:
-    source = problem.source.clone()
-    out = source
-    if not in_place:
+    job: Job, contender: Contender, case: Case, problem: Problem, in_place: bool
+) -> tuple[Call, torch.Tensor, torch.Tensor]:
+    """A call, its input and its output. In place, the smaller is this rank's share of the other."""
+    if in_place and case.collective != "all_gather":
+        source = problem.source.clone()
+        out = own_share(job, source) if case.collective == "reduce_scatter" else source
+    else:
         out = torch.empty_like(problem.expected)
         problem.spoil(out)
-    return getattr(contender, case.collective)(case, source, out), out
+        source = own_share(job, out).copy_(problem.source) if in_place else problem.source.clone()
+    return getattr(contender, case.collective)(case, source, out), source, out
 
 
 def _check(job: Job, contender: Contender, case: Case, problem: Problem, in_place: bool) -> int:
     """One eager call, which also does any set-up that a capture would not allow."""
-    call, out = _bind(contender, case, problem, in_place)
+    call, _, out = _bind(job, contender, case, problem, in_place)
     job.align()
     call()
     contender.finish()
@@ -93,13 +101,19 @@ def _check(job: Job, contender: Contender, case: Case, problem: Problem, in_plac
 def _time(
     job: Job, contender: Contender, case: Case, problem: Problem, in_place: bool, method: Method
 ) -> Half:
-    """Out of place, the result's `wrong` is this rank's count after the timed calls."""
-    call, out = _bind(contender, case, problem, in_place)
-    refill: Call = partial(problem.spoil, out)
-    lasts = float("inf")
-    if in_place:
+    """The result's `wrong` is this rank's count after the timed calls, unless they compound."""
+    call, source, out = _bind(job, contender, case, problem, in_place)
+    compounds = in_place and COLLECTIVES[case.collective].reduces
+    values, lasts = problem.source, float("inf")
+    if compounds:
         values, lasts = plan_in_place(case, job.size, problem.source)
-        refill = partial(out.copy_, values)
+
+    def refill() -> None:
+        if not compounds:
+            problem.spoil(out)
+        if in_place:
+            source.copy_(values)
+
     refill()
     job.align()
     for _ in range(method.warmups):
@@ -112,13 +126,13 @@ def _time(
     else:
         time_us = timing.time_eagerly(job, call, method.iters, refill, lasts)
     contender.finish()
-    algorithm, blocks = contender.describe(out) or (None, blocks)
+    algorithm, blocks = contender.describe(source, case.collective) or (None, blocks)
     algbw = case.bytes / time_us / 1e3 if case.bytes else 0.0
     return {
         "time_us": time_us,
         "algbw": algbw,
         "busbw": algbw * COLLECTIVES[case.collective].bus_factor(job.size),
-        "wrong": None if in_place else problem.count_wrong(out, contender.exact),
+        "wrong": None if compounds else problem.count_wrong(out, contender.exact),
         "algorithm": algorithm,
         "blocks": blocks if job.on_gpu else 0,
         "overflowed": bool(method.replays) and 2 * method.iters > lasts,

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from flagline.launch.arguments import UsageError
+from flagline.launch.launchers import find_place
 
 MOST_RANKS = 8
 
@@ -32,15 +33,13 @@ def needs_mps(device: str, ranks: int) -> bool:
 
 def launcher_size() -> int | None:
     """How many ranks a launcher started this process among, or None if none did."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["WORLD_SIZE"])
-    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
-        if os.environ.get(name, "1") != "1":
-            raise UsageError(
-                f"{name} shows a launcher that did not set RANK and WORLD_SIZE, so each process "
-                "would start ranks of its own; use --ranks, `flagline run` or torchrun"
-            )
-    return None
+    try:
+        place = find_place()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    # A lone task of mpirun or srun only holds the resources, and may start ranks of its own.
+    alone = place.size == 1 and place.launcher in ("python", "mpirun", "srun")
+    return None if alone else place.size
 
 
 def preload(library: str | None) -> dict[str, str]:

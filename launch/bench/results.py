@@ -13,6 +13,7 @@ class Half(TypedDict):
     algbw: float
     busbw: float
     wrong: int | None
+    """None if unchecked, or if this half only repeats the figures of the form that ran."""
     algorithm: str | None
     blocks: int | None
     overflowed: bool
@@ -31,6 +32,7 @@ class Row(TypedDict):
     count: int
     type: str
     op: str
+    root: int
     results: dict[str, Result]
     refused: dict[str, str]
 

@@ -31,7 +31,7 @@ def header() -> str:
 
 def data_line(row: Row) -> str:
     """Flagline's 13 fields."""
-    fields: list[object] = [row["bytes"], row["count"], row["type"], row["op"], -1]
+    fields: list[object] = [row["bytes"], row["count"], row["type"], row["op"], row["root"]]
     for name in HALVES:
         half = row["results"][FLAGLINE][name]
         fields += [_fit(half["time_us"], 7), _fit(half["algbw"], 6), _fit(half["busbw"], 6)]
@@ -109,9 +109,9 @@ def short_size(size: int) -> str:
     return str(size)
 
 
-def columns(cells: Sequence[Sequence[str]]) -> list[str]:
+def columns(cells: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.rjust, line, widths)) for line in cells]
+    return [gap.join(map(str.rjust, line, widths)) for line in cells]
 
 
 def commented(lines: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
-"""The measurements of all_reduce.py, as each rank runs them."""
+"""The measurements of collectives.py, as each rank runs them."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import collectives_mpi
 import torch
 
 from flagline.launch.bench.cases import DTYPES, Case
@@ -27,7 +29,8 @@ from flagline.launch.ranks import environment
 
 KIB, MIB = 1 << 10, 1 << 20
 TYPES = ("bfloat16", "float")
-TIERS = ("ll128", "warpsync")
+TIERS = ("ll128", "warpsync", "bulk")
+OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 
 # A part fills in its record and yields whenever that is worth saving.
 Record = dict[str, Any]
@@ -85,11 +88,24 @@ def memory(job: Job, record: Record, largest: int) -> Progress:
 
 def tiers(job: Job, record: Record, largest: int) -> Progress:
     forced: list[Contender] = []
-    for tier in TIERS:
+    for tier in TIERS[:2]:
         with environment({"FLAGLINE_TIER": tier}):
             forced.append(Flagline(job, tier))
-    yield from _rows(job, record, forced, _powers(64 * KIB, min(largest, 32 * MIB)))
+    yield from _rows(job, record, forced, _sums(_powers(64 * KIB, min(largest, 32 * MIB))))
     close_all(job, forced)
+
+
+def other_tiers(job: Job, record: Record, largest: int) -> Progress:
+    """Only a broadcast has two forms, so the rest need one communicator a tier."""
+    forced: dict[int, list[Contender]] = {1: [], 2: []}
+    for shots, tier in itertools.product(forced, TIERS):
+        with environment({"FLAGLINE_TIER": tier, "FLAGLINE_SHOTS": str(shots)}):
+            forced[shots].append(Flagline(job, f"{tier} {shots}"))
+    sizes = _powers(64 * KIB, min(largest, 64 * MIB))
+    for name in OTHERS:
+        contenders = forced[1] + (forced[2] if name == "broadcast" else [])
+        yield from _rows(job, record, contenders, _cases(job, name, sizes), brief=True)
+    close_all(job, forced[1] + forced[2])
 
 
 def host(job: Job, record: Record, largest: int) -> Progress:
@@ -119,14 +135,30 @@ def host(job: Job, record: Record, largest: int) -> Progress:
 def sweep(job: Job, record: Record, largest: int) -> Progress:
     peers, record["absent"] = open_peers(job, largest)
     contenders = [Flagline(job), *peers]
-    yield from _rows(job, record, contenders, _powers(KIB, largest))
+    yield from _rows(job, record, contenders, _sums(_powers(KIB, largest)))
+    close_all(job, contenders)
+
+
+def others(job: Job, record: Record, largest: int) -> Progress:
+    peers, record["absent"] = open_peers(job, largest, all_reduce=False)
+    contenders = [Flagline(job), *peers]
+    for name in OTHERS:
+        yield from _rows(job, record, contenders, _cases(job, name, _powers(KIB, largest)))
     close_all(job, contenders)
 
 
 def cpu(job: Job, record: Record, largest: int) -> Progress:
     groups: list[Contender] = [Backend(job, "flagline"), Backend(job, "gloo")]
-    yield from _rows(job, record, groups, _powers(KIB, min(largest, 16 * MIB))[::2], ("float",))
+    sizes = _powers(KIB, min(largest, 16 * MIB))[::2]
+    yield from _rows(job, record, groups, _sums(sizes, ("float",)))
     close_all(job, groups)
+
+
+def mpi(job: Job, record: Record, largest: int) -> Progress:
+    contenders = [collectives_mpi.FlaglineOnArrays(job), collectives_mpi.Mpi4py()]
+    sizes = _powers(KIB, min(largest, 64 * MIB))
+    yield from _rows(job, record, contenders, _sums(sizes, ("float",)))
+    close_all(job, contenders)
 
 
 PARTS: dict[str, Callable[[Job, Record, int], Progress]] = {
@@ -134,29 +166,37 @@ PARTS: dict[str, Callable[[Job, Record, int], Progress]] = {
     "warm": startup,
     "memory": memory,
     "tiers": tiers,
+    "other-tiers": other_tiers,
     "host": host,
     "sweep": sweep,
+    "others": others,
     "cpu": cpu,
+    "mpi": mpi,
 }
 
 
 def _rows(
-    job: Job,
-    record: Record,
-    contenders: list[Contender],
-    sizes: list[int],
-    types: tuple[str, ...] = TYPES,
+    job: Job, record: Record, contenders: list[Contender], cases: list[Case], brief: bool = False
 ) -> Progress:
     record["contenders"] = {contender.name: contender.about for contender in contenders}
     rows: list[Row] = record.setdefault("rows", [])
-    for name in types:
-        for size in sizes:
-            if job.on_gpu:
-                method = Method(max(2, min(20, 256 * MIB // size)), 0, checks=1, replays=5)
-            else:
-                method = Method(max(10, min(200, 64 * MIB // size)), 5, checks=1, replays=0)
-            rows.append(measure(job, contenders, _sum(size, name), method))
-            yield
+    for case in cases:
+        if job.on_gpu:
+            calls = max(2, min(20, 256 * MIB // case.bytes))
+            method = Method(calls, 0, checks=1, replays=3 if brief else 5, one_form=brief)
+        else:
+            calls = max(10, min(200, 64 * MIB // case.bytes))
+            method = Method(calls, 5, checks=1, replays=0, one_form=brief)
+        rows.append(measure(job, contenders, case, method))
+        yield
+
+
+def _cases(job: Job, collective: str, sizes: list[int]) -> list[Case]:
+    return [Case.of_size(collective, size, job.size, "bfloat16") for size in sizes]
+
+
+def _sums(sizes: list[int], types: tuple[str, ...] = TYPES) -> list[Case]:
+    return [_sum(size, name) for name in types for size in sizes]
 
 
 def _sum(size: int, name: str = "float") -> Case:
@@ -176,10 +216,10 @@ def main(device: str, parts: list[str], largest: int, timeout: int, output: str)
             record = records[part] = {"ranks": job.size, "setup": job.setup, "finished": False}
             for _ in PARTS[part](job, record, largest):
                 if job.rank == 0:
-                    write_json(output, records)
+                    write_json(output, records, indent=None)  # indenting is ten times slower
             record.update(finished=True, wall_seconds=time.perf_counter() - began)
             if job.rank == 0:
-                write_json(output, records)
+                write_json(output, records, indent=None)
             job.say(f"  {part}: {record['wall_seconds']:.1f} s")
             job.align()
 
