@@ -23,10 +23,7 @@ _ONE_HOST = {
     "UCX_TLS": "self,sm",
 }
 _MPICH_FLAGS = "-launcher fork -hosts 127.0.0.1 -iface lo"
-_OPEN_MPI_FLAGS = (
-    "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl ^tcp,openib,ofi,uct,smcuda "
-    "--mca oob_tcp_if_include lo"
-)
+_OPEN_MPI_FLAGS = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl ^tcp,openib,ofi,uct"
 
 
 def why_not() -> str | None:
