@@ -15,7 +15,7 @@ from torch import Tensor
 import flagline
 
 BATCH, STEPS = 4, 16
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.08}  # of the logits' norm
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}  # of the logits' norm
 
 AllReduce = Callable[[Tensor], object]  # sums in place
 
