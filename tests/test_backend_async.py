@@ -26,7 +26,9 @@ def inputs_of(world, count=COUNT):
 
 
 def warm_up(world):
-    """Loading a kernel waits for the running ones, so load those that run beside a pending call."""
+    """Loading a kernel or getting memory may wait for a pending call, so do both beforehand."""
+    spare = [torch.empty(COUNT, device=world.device) for _ in range(40)]
+    del spare
     x, out = (torch.ones(n * COUNT, device=world.device) for n in (1, world.size))
     dist.all_reduce(x, async_op=True).wait()
     dist.all_gather_into_tensor(out, x, async_op=True).wait()

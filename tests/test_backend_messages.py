@@ -207,6 +207,21 @@ def test_a_peer_that_leaves_is_named_at_once(ranks):
     ranks(peer_leaves, 2, backend="flagline")
 
 
+def send_and_leave(world):
+    x = inputs_of(world, LARGE)[0]
+    if world.rank == 0:
+        dist.send(x, 1, tag=1)
+    else:
+        out = torch.zeros_like(x)
+        dist.recv(out, 0, tag=1)
+        expect(world, out, x, "the last message")
+    dist.destroy_process_group()
+
+
+def test_a_message_survives_its_senders_leaving(ranks):
+    ranks(send_and_leave, 2, backend="flagline")
+
+
 def batch_ends(world):
     """What lets NCCL see a batch whole: its last message is told from the others."""
     group, peer, seen = dist.group.WORLD, 1 - world.rank, []

@@ -1,5 +1,8 @@
 """The process group. torch calls its methods directly, from Python and from C++."""
 
+# torch's stubs have overloads that it never calls, and leave out that a call may return None.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import atexit
@@ -91,7 +94,7 @@ class FlaglineGroup(dist.ProcessGroup):
 
     # The next three are the hot calls, so their synchronous form skips `_call`.
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:  # type: ignore[override]
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
         if opts.asyncOp or self._backlog or profiler._is_profiler_enabled:
             return self.allreduce_coalesced(tensors, opts)
         op = opts.reduceOp
@@ -356,7 +359,7 @@ class FlaglineGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
+    def _get_backend(self, device: torch.device) -> Self:
         return self
 
     @property

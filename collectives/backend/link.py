@@ -120,7 +120,7 @@ class Link:
         self._nccl = dist.ProcessGroupNCCL(self._pair.store, self._pair.index, 2, options)
         # NCCL connects each direction on its first use, and blocks the host while it does.
         with torch.cuda.stream(self._stream):
-            out, back = (torch.zeros(16, dtype=torch.uint8, device=self._device) for _ in range(2))
+            out, back = (torch.empty(16, dtype=torch.uint8, device=self._device) for _ in range(2))
             self._exchange([(self._nccl.send, out), (self._nccl.recv, back)])
         self._stream.synchronize()
 

@@ -20,9 +20,9 @@ from flagline.ipc.errors import CollectiveError
 from flagline.ipc.exchange import Exchange
 
 # gloo's own calls count their tags up from 0. A header goes under TAGS + the caller's tag, and each
-# payload under a tag of its own, between the two.
+# payload under an even tag of its own, between the two. Its receipt takes the next tag.
 TAGS = 1 << 30
-_PAYLOAD_TAGS = range(TAGS // 2, TAGS - 1)
+_PAYLOAD_TAGS = range(TAGS // 2, TAGS - 2, 2)
 _UNSENT_TAG = TAGS - 1
 
 
@@ -72,12 +72,14 @@ class Mailbox:
     """Each message in flight has a thread, as gloo's waits cannot be polled and ignore Ctrl-C.
 
     A header with the size goes first: gloo aborts the process if a message outgrows its buffer.
+    A receipt comes last, after the work is complete. Closing waits for it, as gloo then resets its
+    connections, which would lose the bytes that are still on their way.
     """
 
     def __init__(self, exchange: Exchange, one_host: bool):
         self._exchange = exchange
         self._serials = itertools.count()
-        self._flying: dict[threading.Thread, Message] = {}
+        self._flying: dict[threading.Thread, tuple[Message, HostWork]] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
         def connect() -> None:
@@ -100,6 +102,7 @@ class Mailbox:
                 posted = gloo.recv_anysource([header], TAGS + message.tag)
             else:
                 posted = gloo.recv([header], message.peer, TAGS + message.tag)
+        receipts: list[dist.Work] = []
 
         def send() -> None:
             with self._copying(message):
@@ -107,69 +110,81 @@ class Mailbox:
             sent = gloo.send([payload], message.peer, payload_tag)
             posted.wait()
             sent.wait()
+            with contextlib.suppress(RuntimeError):  # the receiver may have left already
+                receipts.append(gloo.recv([header], message.peer, payload_tag + 1))
 
         def receive() -> None:
             posted.wait()
             work.source, nbytes, tag = header.tolist()
-            if nbytes != message.tensor.nbytes:
-                unwanted = header.new_empty(nbytes, dtype=torch.uint8)
-                gloo.recv([unwanted], work.source, tag).wait()
+            fits = nbytes == message.tensor.nbytes
+            buffer = (
+                message.buffer(header.device)
+                if fits
+                else header.new_empty(nbytes, dtype=torch.uint8)
+            )
+            gloo.recv([as_bytes(buffer)], work.source, tag).wait()
+            with contextlib.suppress(RuntimeError):
+                receipts.append(gloo.send([header], work.source, tag + 1))
+            if not fits:
                 raise ValueError(
                     f"{message} has room for {message.tensor.nbytes} bytes, but rank "
                     f"{work.source} sent {nbytes}; the sizes must be equal"
                 )
-            buffer = message.buffer(header.device)
-            gloo.recv([as_bytes(buffer)], work.source, tag).wait()
             if buffer is not message.tensor:
                 with self._copying(message):
                     message.tensor.copy_(buffer)
 
-        self._start(message, work, send if message.sending else receive)
+        def transfer() -> None:
+            with self._explaining(message), torch.inference_mode():
+                send() if message.sending else receive()
+
+        def serve() -> None:
+            work.run(transfer)
+            for receipt in receipts:
+                with contextlib.suppress(RuntimeError):
+                    receipt.wait()
+            del self._flying[thread]
+
+        thread = threading.Thread(target=serve, name="flagline-message", daemon=True)
+        self._flying[thread] = message, work
+        thread.start()
         return work
 
     def monitored_barrier(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
         self._gloo.monitored_barrier(timeout, wait_all_ranks)
 
     def close(self, linger: float) -> None:
-        """Give sends so long to leave, and make the other messages fail."""
-        self._join(linger, lambda message: message.sending)
-        for peer in {message.peer for message in self._flying.copy().values()} - {None}:
+        """Give sends and receipts so long to arrive, and make the other messages fail."""
+        self._join(linger, lambda message, work: message.sending or work.is_completed())
+        for peer in {message.peer for message, _ in self._flying.copy().values()} - {None}:
             # gloo has no way to cancel, but it closes its connections when a wait times out.
             with contextlib.suppress(RuntimeError):
                 unsent = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNSENT_TAG)
                 unsent.wait(datetime.timedelta(milliseconds=1))
-        self._join(1.0, lambda message: message.peer is not None)
+        self._join(1.0, lambda message, _: message.peer is not None)
         self._gloo = None
 
-    def _start(self, message: Message, work: HostWork, transfer: Callable[[], None]) -> None:
-        def call() -> None:
-            with self._explaining(message), torch.inference_mode():
-                transfer()
-
-        def serve() -> None:
-            work.run(call)
-            del self._flying[threading.current_thread()]
-
-        thread = threading.Thread(target=serve, name="flagline-message", daemon=True)
-        self._flying[thread] = message
-        thread.start()
-
-    def _join(self, seconds: float, wanted: Callable[[Message], bool]) -> None:
+    def _join(self, seconds: float, wanted: Callable[[Message, HostWork], bool]) -> None:
         deadline = time.monotonic() + seconds
-        for thread, message in self._flying.copy().items():
-            if wanted(message) and thread is not threading.current_thread():
+        for thread, flight in self._flying.copy().items():
+            if wanted(*flight) and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
-    def _copying(self, message: Message) -> contextlib.AbstractContextManager[object]:
-        """For a blocking copy of the tensor: after its caller's earlier work, and no later work."""
+    @contextlib.contextmanager
+    def _copying(self, message: Message) -> Iterator[None]:
+        """For a copy of the tensor that follows its caller's earlier work, and no later work."""
         if message.ready is None:
-            return contextlib.nullcontext()
-        message.ready.synchronize()
+            yield
+            return
         device = message.tensor.device
-        torch.cuda.set_device(device)  # or leaving the stream would start CUDA on GPU 0
+        torch.cuda.set_device(device)  # a new thread would start CUDA on GPU 0
+        message.ready.synchronize()
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        return torch.cuda.stream(self._streams[device])
+        stream = self._streams[device]
+        with torch.cuda.stream(stream):
+            yield
+        stream.synchronize()  # a copy into a strided tensor ends with a kernel
 
     @contextlib.contextmanager
     def _explaining(self, message: Message) -> Iterator[None]:

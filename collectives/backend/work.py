@@ -156,7 +156,7 @@ class StreamWork(Work):
             self._held = []
 
     def is_completed(self) -> bool:
-        return self._event.query()
+        return bool(self._event.query())
 
     def is_success(self) -> bool:
         return self.exception() is None
