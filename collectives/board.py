@@ -94,11 +94,13 @@ class Board:
         return BoardAddresses(base + _Page.failed.offset, base + _Page.gone.offset, base + report)
 
     def gone(self) -> list[int]:
-        """The ranks that have exited or closed the group, which it also marks for the kernels."""
-        for index in range(0 if self._segment.memory.closed else len(self.members)):
-            if index != self._index and not self._segment.is_held(index):
-                self.page.gone[index] = 1
-        return [rank for rank, mark in zip(self.members, self.page.gone, strict=False) if mark]
+        """The other ranks that have exited or closed, which it also marks for the kernels."""
+        others = [index for index in range(len(self.members)) if index != self._index]
+        if not self._segment.memory.closed:
+            for index in others:
+                if not self._segment.is_held(index):
+                    self.page.gone[index] = 1
+        return [self.members[index] for index in others if self.page.gone[index]]
 
     def waiting(self, lane: Lane) -> int:
         """The number of the call that this rank is stuck in now, or 0."""

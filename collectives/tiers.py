@@ -16,13 +16,8 @@ _CUDA_ONE_SHOT_BYTES = {2: 1 << 20, 3: 256 << 10, 4: 128 << 10} | dict.fromkeys(
 _CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(range(4, 8), 32 << 10)
 # Above this, the root's link would take longer to send n - 1 copies than a second step takes.
 _BROADCAST_ONE_SHOT_BYTES = 256 << 10
-# Where a barrier begins to cost less than the flags and the extra copies of ll128.
-_LL128_BYTES = {
-    Collective.REDUCE_SCATTER: 2 << 20,
-    Collective.ALL_GATHER: 2 << 20,
-    Collective.BROADCAST: 2 << 20,
-    Collective.ALL_TO_ALL: 2 << 20,
-}
+# For the other collectives: where a barrier begins to cost less than ll128's flags and copies.
+_LL128_BYTES = dict.fromkeys(range(2, 5), 2 << 20) | dict.fromkeys(range(5, 9), 1 << 20)
 _ALL_REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE)
 
 
@@ -48,7 +43,7 @@ def _limits(collective: Collective, size: int, knobs: Knobs) -> tuple[int, int, 
             _CUDA_ONE_SHOT_BYTES[size] if one_shot is None else one_shot,
         )
     limit = knobs.ll128_threshold
-    return min(limit, _LL128_BYTES[collective]), limit, _BROADCAST_ONE_SHOT_BYTES
+    return min(limit, _LL128_BYTES[size]), limit, _BROADCAST_ONE_SHOT_BYTES
 
 
 def _cpu_limit(size: int, knobs: Knobs) -> int:
@@ -86,6 +81,6 @@ def choose_cpu_shots(call: Call, size: int, knobs: Knobs) -> int:
 def boundaries(knobs: Knobs, size: int) -> list[int]:
     """The byte counts after which some collective may change its tier or form."""
     size = min(max(size, 2), MAX_RANKS)
-    kinds = (Collective.ALL_REDUCE, *_LL128_BYTES)
+    kinds = (Collective.ALL_REDUCE, Collective.BROADCAST)
     limits = {limit for kind in kinds for limit in _limits(kind, size, knobs)}
     return sorted(limits - {-1} | {_cpu_limit(size, knobs)})

@@ -41,7 +41,7 @@ def _describe(stall: Stall, gone: list[int], timeout: float) -> str:
             f"rank {stall.rank} timed out after {timeout:g} s waiting for {waited_for} in {where}"
         )
     if stall.fault is Fault.PEER_GONE:
-        left = name_ranks([rank for rank in stall.missing if rank in gone])
+        left = name_ranks([rank for rank in stall.missing if rank in gone] or stall.missing)
         return f"{left} exited or closed the group while rank {stall.rank} waited in {where}"
     if stall.fault is Fault.SPLITS:
         return (

@@ -142,6 +142,7 @@ def any_source_across_gpus(world):
         world.meet()
         with pytest.raises(ValueError, match=f"cannot hear rank {1 - world.rank}"):
             work.wait() if work else dist.recv(x)
+    world.meet()
     if world.rank == 1:
         dist.send(torch.ones(3), 0)  # nothing else ends a receive from any rank
     else:

@@ -90,11 +90,12 @@ def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
 
 
 @pytest.mark.parametrize("ranks", SIZES)
-def test_only_a_pulled_broadcast_fills_more_than_a_slot(ranks):
+def test_only_pulled_payload_fills_more_than_a_slot(ranks):
     plan = layout.Layout(ranks, 16)
     kinds = [kind for kind in call.Collective if not kind.is_exchange]
     for kind, tier, shots in itertools.product(kinds, Tier, (1, 2)):
         grid = library.plan_grid(call.Call(kind, elements=1 << 30), tier, shots, plan)
-        pulled = (kind, shots) == (call.Collective.BROADCAST, 1) and tier is not Tier.LL128
+        shared = kind.name == "ALL_GATHER" or (kind.name, shots) == ("BROADCAST", 1)
+        pulled = shared and tier is not Tier.LL128
         room = plan.areas[tier].slot_bytes * (ranks if pulled else 1)
         assert 0 < grid.units * layout.SHAPES[tier].wire_bytes <= room

@@ -258,3 +258,17 @@ def test_gpus_are_told_apart_by_uuid():
     ):
         links = [topology.worst_link(["GPU-a", "GPU-a", f"GPU-{name}"]) for name in "abcd"]
     assert [link.name for link in links] == ["SAME_GPU", "NVLINK", "PCIE", "NONE"]
+
+
+def leave_together(world):
+    board = world.communicator()._ranks._board
+    board.leave()
+    for _ in range(2):  # the second look follows the peer's, which has marked this rank
+        world.meet()
+        assert board.gone() == [1 - world.rank]
+
+
+@pytest.mark.cpu
+def test_a_leaving_rank_counts_only_the_others_as_gone(ranks):
+    """GPU scratch is freed once all the others have left."""
+    ranks(leave_together, 2)

@@ -57,10 +57,16 @@ def _module_of(call: Call, shots: int) -> Module:
 
 
 def _slots(module: Module, tier: Tier, ranks: int) -> float:
-    """How many slots one piece may fill."""
-    if module == Module("broadcast") and tier is not Tier.LL128:
-        return ranks  # the root alone writes, and the others pull
-    return 1
+    """How many slots one piece may fill: enough to make barriers rare, and few enough for L2."""
+    if tier is Tier.LL128:
+        return 1
+    # Payload that the peers pull has the sender's whole bank to itself.
+    if module == Module("broadcast"):
+        return ranks
+    if module.name == "all_gather":
+        return ranks / 4
+    # With one step a round, both banks are in use at once.
+    return 0.5 if tier is Tier.BULK and module.name in ("reduce_scatter", "all_to_all") else 1
 
 
 def plan_grid(call: Call, tier: Tier, shots: int, layout: Layout) -> Grid:
