@@ -64,7 +64,11 @@ def test_install_and_all_reduce(package, tmp_path):
     install = (sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation")
     run(*install, "--no-deps", "--target", site, package(source), cwd=tmp_path)
 
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "flagline"}
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {
+        "bin",
+        "flagline",
+        "flagline_autoload",
+    }
     files = [path.relative_to(source) for name in FOLDERS for path in (source / name).rglob("*")]
     needed = [Path("py.typed"), *(path for path in files if path.suffix in NEEDED_AT_RUN_TIME)]
     assert [path for path in needed if not (site / "flagline" / path).is_file()] == []
