@@ -10,6 +10,9 @@ import pytest
 
 MODELS = Path(__file__).parent / "models"
 ONLY = {"ll128": {"WARPSYNC": 0}, "warpsync": {"LL128": 0}}
+TWO_RANKS = {"RANKS": 2, "STEPS": 3, **ONLY["ll128"]}
+THREE_RANKS = {**TWO_RANKS, "RANKS": 3, "EAGER": 1, "SMALL": 0}
+OVERWRITE = r"assertion violated.*\.unread"
 
 
 @pytest.fixture
@@ -48,9 +51,15 @@ def verdict(report):
 @pytest.mark.parametrize(
     "macros",
     [
-        pytest.param({"RANKS": 2, "STEPS": 5}, id="2-ranks-mixed-protocols-and-sizes"),
-        pytest.param({"RANKS": 3, "STEPS": 4, "LINES": 1}, id="3-ranks-mixed-protocols"),
-        pytest.param({"RANKS": 3, "STEPS": 3, **ONLY["ll128"]}, id="3-ranks-ll128-mixed-sizes"),
+        pytest.param({"RANKS": 2, "STEPS": 5}, id="2-ranks-every-call-and-size"),
+        pytest.param(
+            {"RANKS": 3, "STEPS": 4, "LINES": 1, "BROADCAST": 0, "ROUNDS": 0},
+            id="3-ranks-mixed-protocols",
+        ),
+        pytest.param(THREE_RANKS, id="3-ranks-ll128-rounds-and-broadcasts"),
+        pytest.param(
+            {**THREE_RANKS, "SMALL": 1, "BROADCAST": 0}, id="3-ranks-ll128-rounds-and-mixed-sizes"
+        ),
     ],
 )
 def test_no_overwrite_misread_or_deadlock(build, macros):
@@ -64,7 +73,7 @@ def test_no_overwrite_misread_or_deadlock(build, macros):
 @pytest.mark.parametrize("protocol", ONLY)
 def test_one_bank_overwrites_an_unread_slot_and_can_deadlock(build, protocol, size):
     search = build(RANKS=size, BANKS=1, **ONLY[protocol])
-    assert re.match(r"assertion violated.*\.unread", verdict(search()))
+    assert re.match(OVERWRITE, verdict(search()))
     assert verdict(search("-A")) == "invalid end state"  # -A searches on past failed asserts
 
 
@@ -72,6 +81,25 @@ def test_one_bank_overwrites_an_unread_slot_and_can_deadlock(build, protocol, si
 def test_warpsync_without_its_fence_misreads(build, size):
     search = build(RANKS=size, STEPS=1, FENCE=0, **ONLY["warpsync"])
     assert re.match(r"assertion violated.*\.payload==e", verdict(search()))
+
+
+@pytest.mark.parametrize("held_back", ["NO_LINE", "LAST_LINE"])
+def test_a_round_that_starts_before_its_loads_return_is_overwritten(build, held_back):
+    """Holding back only the last line is too little: a peer's second shot answers the first."""
+    search = build(**TWO_RANKS, BROADCAST=0, AFTER_LOADS=held_back)
+    assert re.match(OVERWRITE, verdict(search()))
+
+
+def test_calls_of_one_round_do_not_need_that_order(build):
+    assert verdict(build(**TWO_RANKS, ROUNDS=0, AFTER_LOADS="NO_LINE")()) == "holds"
+
+
+def test_a_broadcast_root_that_polls_only_line_0_overwrites(build):
+    assert re.match(OVERWRITE, verdict(build(**TWO_RANKS, ROOT_POLLS_ALL=0)()))
+
+
+def test_a_broadcast_relay_that_does_not_wait_for_tokens_overwrites(build):
+    assert re.match(OVERWRITE, verdict(build("-O1", **THREE_RANKS, RELAY_AFTER_TOKENS=0)()))
 
 
 def test_a_search_cut_short_does_not_pass(build):

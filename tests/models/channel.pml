@@ -8,7 +8,11 @@
  *
  * A rank only issues its loads and stores, as bits in a mask. Other processes carry them out one at
  * a time, in every order that the protocol does not forbid. A call ends when its loads are done, as
- * a kernel does; its stores may still be on their way.
+ * a kernel does; its stores may still be on their way. Inside a kernel, an LL128 round follows the
+ * last as soon as that one's polls are done. Here any LL128 call may start so, whatever its shape.
+ *
+ * Broadcast is modelled for LL128 only. In a fenced step a quiet rank sends its flags as ever, and
+ * only leaves out payload.
  *
  * Not modelled: a line that arrives torn, ranks that disagree on a call, and an epoch that wraps.
  * To run it by hand:
@@ -28,6 +32,9 @@
 #ifndef LINES
 #define LINES 2 /* in a large message: 1 or 2. A small one has only the first line. */
 #endif
+#ifndef SMALL
+#define SMALL 1 /* with 0, every call is large, and only tokens are short */
+#endif
 #ifndef LL128
 #define LL128 1
 #endif
@@ -37,6 +44,30 @@
 #ifndef FENCE
 #define FENCE 1
 #endif
+#ifndef BROADCAST
+#define BROADCAST 1
+#endif
+#ifndef ROUNDS
+#define ROUNDS 1
+#endif
+
+/* Assumption 3 of ll128.cuh: the lines of a round's first step that go out only once the loads of
+ * the round before have returned. */
+#define NO_LINE 0
+#define LAST_LINE 1
+#define EVERY_LINE 2
+#ifndef AFTER_LOADS
+#define AFTER_LOADS EVERY_LINE
+#endif
+
+/* With 0, the root of a two-shot broadcast polls only line 0 of the second step. */
+#ifndef ROOT_POLLS_ALL
+#define ROOT_POLLS_ALL 1
+#endif
+/* With 0, only line 0 of its second step waits for the first step's tokens. */
+#ifndef RELAY_AFTER_TOKENS
+#define RELAY_AFTER_TOKENS 1
+#endif
 
 /* Only the links between ranks below WIDE are modelled in full. The others carry one line, and load
  * it in the same action as its LL128 poll. Any pair of ranks is like any other, and three ranks in
@@ -45,6 +76,12 @@
 #define WIDE 2
 #endif
 #define IN_FULL(a, b) ((a) < WIDE && (b) < WIDE)
+
+/* With 1, those other links and ranks do all LL128 work as soon as they can. That rules out nothing
+ * on the link that is modelled in full, and it saves enough states to check a broadcast. */
+#ifndef EAGER
+#define EAGER 0
+#endif
 
 #define SALT 100
 #define FLAG(e) ((e) + SALT)
@@ -70,11 +107,12 @@ typedef Plan {
   unsigned size : 2; /* lines; 0 until chosen */
   bit flagged;       /* LL128 rather than warpsync */
   bit pull;
-  bit more           /* the call has another step after this one */
+  bit more;          /* the call, or an LL128 round, has another step after this one */
+  unsigned root : 2  /* of a broadcast, plus 1; otherwise 0 */
 }
 Plan plan[STEPS + 1];
 
-hidden byte k, message;
+hidden byte k, message, loud;
 
 inline message_mask(who, lines, self) {
   message = 0;
@@ -90,15 +128,18 @@ inline message_mask(who, lines, self) {
 #include "ll128.pml"
 #include "warpsync.pml"
 
-inline choose(e, in_call) {
+inline choose(e, in_call, early) {
   if
   :: plan[e].size == 0 ->
      if
      :: LL128 && !in_call -> plan[e].flagged = 1
-     :: WARPSYNC
-     :: WARPSYNC -> plan[e].pull = 1
+     :: LL128 && !in_call && BROADCAST ->
+        plan[e].flagged = 1;
+        if :: plan[e].root = 1 :: plan[e].root = RANKS fi /* these two stand for any root */
+     :: WARPSYNC && !early
+     :: WARPSYNC && !early -> plan[e].pull = 1
      fi;
-     if :: plan[e].size = 1 :: LINES > 1 -> plan[e].size = LINES fi;
+     if :: SMALL -> plan[e].size = 1 :: LINES > 1 -> plan[e].size = LINES fi;
      if :: skip :: e < STEPS -> plan[e].more = 1 fi
   :: else
   fi
@@ -110,7 +151,7 @@ inline taken(e) {
   if
   :: plan[e].followers == RANKS ->
      plan[e].followers = 0; plan[e].size = 0;
-     plan[e].flagged = 0; plan[e].pull = 0; plan[e].more = 0
+     plan[e].flagged = 0; plan[e].pull = 0; plan[e].more = 0; plan[e].root = 0
   :: else
   fi
 }
@@ -118,6 +159,9 @@ inline taken(e) {
 #define READING(rank, e) \
   (ll_polls[AT(rank, e)] | ll_loads[AT(rank, e)] | ws_loads[AT(rank, e)] | ws_pulls[AT(rank, e)])
 #define CALL_OVER (epoch == 0 || !(READING(me, epoch) | READING(me, epoch - 1)))
+#define ROUND_OVER \
+  (ROUNDS && ll_loads[AT(me, epoch)] && !(ll_polls[AT(me, epoch)] | READING(me, epoch - 1)) && \
+   (plan[epoch + 1].size == 0 || plan[epoch + 1].flagged))
 
 proctype Rank(byte me) {
   byte epoch, reads;
@@ -126,16 +170,16 @@ next:
   do
   :: epoch == STEPS && CALL_OVER -> break
   :: atomic {
-       epoch < STEPS && (in_call || CALL_OVER) ->
+       epoch < STEPS && (in_call || CALL_OVER || ROUND_OVER) ->
        epoch++;
-       choose(epoch, in_call);
+       choose(epoch, in_call, (ll_loads[AT(me, epoch - 1)] != 0));
        if
        :: plan[epoch].flagged ->
           d_step {
-            ll128_issue(me, epoch, plan[epoch].size);
+            ll128_first_step(me, epoch, plan[epoch].size, plan[epoch].root);
             if
             :: plan[epoch].more ->
-               ll128_issue(me, epoch + 1, plan[epoch].size);
+               ll128_second_step(me, epoch + 1, plan[epoch].size, plan[epoch].root);
                taken(epoch);
                epoch++
             :: else -> taken(epoch)
@@ -162,9 +206,16 @@ init {
     for (rank : 0 .. RANKS - 1) {
       for (e : 1 .. STEPS) {
         if :: LL128 -> run Ll128Memory(rank, e) :: else fi;
+#if EAGER
+        run Ll128Eager(rank, e) priority 2;
+#endif
         if :: WARPSYNC -> run WarpsyncMemory(rank, e) :: else fi
       }
+#if EAGER
+      if :: rank >= WIDE -> run Rank(rank) priority 2 :: else -> run Rank(rank) fi
+#else
       run Rank(rank)
+#endif
     }
   }
 }
