@@ -21,7 +21,7 @@ from torch.autograd import profiler
 
 from flagline.collectives import arguments
 from flagline.collectives.arguments import ReduceOp
-from flagline.collectives.backend import functional, lists
+from flagline.collectives.backend import functional, lists, switching
 from flagline.collectives.backend.point_to_point import PointToPoint
 from flagline.collectives.backend.work import Batch, HostWork, StreamWork, Tensors, Work
 from flagline.collectives.backend.worker import Worker
@@ -81,7 +81,7 @@ class FlaglineGroup(dist.ProcessGroup):
         self._store = store
         self._worker = Worker("flagline-worker")
         self._backlog = self._worker.backlog
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._streams: dict[int, tuple[torch.cuda.Stream, torch.cuda.Event]] = {}
         self._batch: list[Work] | None = None
         self._communicator = Communicator._from_store(store, rank, size, timeout)
         try:
@@ -297,15 +297,15 @@ class FlaglineGroup(dist.ProcessGroup):
     def _aside(
         self, name: str, outputs: Tensors, tensors: Tensors, call: Callable[[], object]
     ) -> Work:
-        device = tensors[0].device
+        device = tensors[0].get_device()
         if device not in self._streams:
             # Peers spin until this rank's blocks are placed, so those go ahead of compute.
-            self._streams[device] = torch.cuda.Stream(device, priority=-1)
-        origin, side = torch.cuda.current_stream(device), self._streams[device]
-        side.wait_stream(origin)
+            self._streams[device] = torch.cuda.Stream(device, priority=-1), torch.cuda.Event()
+        origin, (side, fork) = switching.current(device), self._streams[device]
+        fork.record(origin)
+        fork.wait(side)
         try:
-            with torch.cuda.stream(side):
-                call()
+            switching.within(side, call)
         except BaseException:
             origin.wait_stream(side)  # some of it may be queued, and no work will hold its tensors
             raise

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from flagline.collectives.backend import switching
+
 Tensors: TypeAlias = list[torch.Tensor]
 Future: TypeAlias = "torch.futures.Future[Tensors]"
 Timeout: TypeAlias = datetime.timedelta | None
@@ -150,7 +152,7 @@ class StreamWork(Work):
         if deadline is not None:
             self._poll(deadline)
         self._check()
-        current = torch.cuda.current_stream(self._side.device)
+        current = switching.current(self._side.device_index)
         current.wait_event(self._event)
         if current == self._origin:
             self._held = []
@@ -172,8 +174,7 @@ class StreamWork(Work):
         self._check()
         future: Future = torch.futures.Future(devices=[self._side.device])
         # The future records an event on the stream that is current, and its users wait for that.
-        with torch.cuda.stream(self._side):
-            future.set_result(self.outputs)
+        switching.within(self._side, lambda: future.set_result(self.outputs))
         return future
 
     def _poll(self, deadline: float) -> None:
