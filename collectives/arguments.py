@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.dlpack
 
+from flagline.collectives.staging import has_memory
 from flagline.kernels.protocol.call import REDUCIBLE, Op
 
 OpKind: TypeAlias = dist.ReduceOp.RedOpType
@@ -89,7 +90,7 @@ def as_tensor(array: Any, name: str, written: bool = False) -> torch.Tensor:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout} {tensor.dtype}")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; it must be on the CPU or a CUDA device")
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and not has_memory(tensor):
         raise TypeError(f"{name}, a {type(tensor).__name__}, has no memory; pass a plain tensor")
     if written and not tensor.is_contiguous():
         strides = zip(tensor.shape, tensor.stride(), strict=True)

@@ -107,14 +107,20 @@ class Board:
         report = self.page.reports[lane][self._index]
         return int(report.number) if report.missing else 0
 
+    def gave_up(self, lane: Lane) -> bool:
+        """After a failure, whether a call of this rank was among those that it ended."""
+        report = self.page.reports[lane][self._index]
+        return bool(report.missing or report.fault)
+
     def stalls(self) -> list[Stall]:
         found = []
         for lane in Lane:
             for rank, report in zip(self.members, self.page.reports[lane], strict=False):
                 number, call = report.number, bytes(report.call)
-                missing = [r for bit, r in enumerate(self.members) if report.missing >> bit & 1]
-                fault = Fault(report.fault)
-                if number and number == report.number:
+                repeated, code = divmod(report.fault, 256)
+                mask, fault = report.missing | repeated, Fault(code)
+                missing = [r for bit, r in enumerate(self.members) if mask >> bit & 1]
+                if number and number == report.number and fault is not Fault.TOO_LATE:
                     found.append(Stall(lane, rank, number, Call.unpack(call), missing, fault))
         return found
 

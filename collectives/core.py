@@ -63,6 +63,7 @@ class Core:
         self._knobs = knobs.for_ranks(size)
         self._prepared: dict[tuple[object, ...], Prepared] = {}
         self._unusable = ""
+        self._closing = False
         _open.add(self)
 
     def synchronize(self) -> None:
@@ -74,7 +75,11 @@ class Core:
         """Wait for the queued calls and free everything. Graphs that hold its calls end with it."""
         if not self._unusable:
             self._retire("the communicator is closed")
-            self._ranks.close()
+            self._closing = True
+            try:
+                self._ranks.close()
+            finally:
+                self._closing = False
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +94,7 @@ class Core:
 
     def _abort(self) -> None:
         """Make the waits of every rank give up now, and close."""
-        if not self._unusable:
+        if self._closing or not self._unusable:
             self._ranks.abort(f"rank {self.rank} aborted the group")
             self.close()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -52,13 +51,11 @@ class CudaEngine:
         self._board = board
         self._knobs = knobs
         self._error = error
-        self.unchecked = False  # whether a call was queued since the last good synchronize
         self._lock = threading.Lock()
         self._foreign: ForeignEngine | None = None
-        self._exchanges: dict[Call, driver.Launcher] = {}
+        self._exchanges: dict[Call, tuple[ExchangeLaunch, Callable[[int], None]]] = {}
         self._scratch: DeviceScratch | None = None
-        self._link, blocks = self._survey(purpose)
-        self._layout = Layout(len(exchange.members), blocks)
+        self._link, self._layout = self._survey(purpose)
         with contextlib.ExitStack() as stack:
             self._order = StreamOrder(device.index)
             stack.callback(self._order.close)
@@ -67,8 +64,8 @@ class CudaEngine:
                     self._connect(stack, purpose)
             self._resources = stack.pop_all()
 
-    def _survey(self, purpose: str) -> tuple[Link, int]:
-        """The worst link in the group, and how many blocks every rank can keep resident."""
+    def _survey(self, purpose: str) -> tuple[Link, Layout]:
+        """The worst link in the group, and a layout whose blocks every rank can keep resident."""
 
         def describe() -> dict[str, Any]:
             gpu = torch.cuda.get_device_properties(self.device)
@@ -94,8 +91,8 @@ class CudaEngine:
                 "FLAGLINE_TIER=ll128 needs NVLink or one GPU, but some GPUs of this group are "
                 "linked by PCIe, which may split a line; use auto, warpsync or bulk"
             )
-        fair_share = min(gpu["sms"] for gpu in gpus) // topology.sharing(uuids)
-        return link, max(1, min(fair_share, self._knobs.max_sms))
+        sms = min(gpu["sms"] for gpu in gpus)
+        return link, Layout.fitting(len(gpus), sms, topology.sharing(uuids), self._knobs.max_sms)
 
     def _connect(self, stack: contextlib.ExitStack, purpose: str) -> None:
         exchange, board = self._exchange, self._board
@@ -124,8 +121,8 @@ class CudaEngine:
             return foreign._replace(run=self._in_order(call, lambda a, b, _: foreign.run(a, b)))
         choice = tiers.choose_cuda(call, size, self._knobs, self._link >= Link.NVLINK)
         grid = plan_grid(call, *choice, self._layout)
-        parameter = self._parameter(self._scratch, call, choice.tier, grid.units)
-        launcher = self._launcher(self._library.kernel(call, *choice), grid, parameter)
+        parameter = self._parameter(call, choice.tier, grid.units)
+        launcher = self._launcher(self._library.kernel(call, *choice), grid, call, parameter)
 
         def launch(source: torch.Tensor, destination: torch.Tensor, stream: int) -> None:
             parameter.source = source.data_ptr()
@@ -143,15 +140,15 @@ class CudaEngine:
             self._in_order(call, lambda a, b, _: foreign.exchange(call, a, b))(sends, receives)
             return
         if call not in self._exchanges:
-            whole = ExchangeLaunch(launch=self._parameter(self._scratch, call, Tier.BULK, 0))
+            whole = ExchangeLaunch(launch=self._parameter(call, Tier.BULK, 0))
             grid = exchange_grid(self._layout)
-            self._exchanges[call] = self._launcher(self._library.exchange, grid, whole)
-        launcher = self._exchanges[call]
+            self._exchanges[call] = whole, self._launcher(self._library.exchange, grid, call, whole)
+        parameter, launcher = self._exchanges[call]
 
         def launch(sends: Any, receives: Any, stream: int) -> None:
             for name, tensors in (("sends", sends), ("receives", receives)):
                 words = [word for t in tensors for word in (t.data_ptr(), t.nbytes)]
-                getattr(launcher.parameter, name)[: len(words)] = words
+                getattr(parameter, name)[: len(words)] = words
             launcher(stream)
 
         self._in_order(call, launch)(sends, receives)
@@ -164,14 +161,28 @@ class CudaEngine:
             self._resources.callback(self._foreign.close)
         return self._foreign
 
-    def _launcher(self, kernel: Any, grid: Grid, parameter: ctypes.Structure) -> driver.Launcher:
-        early = self._library.launches_early
-        return driver.Launcher(
-            self.device.index, kernel, grid.blocks, grid.threads, parameter, early
+    def _launcher(
+        self, kernel: Any, grid: Grid, call: Call, parameter: Launch | ExchangeLaunch
+    ) -> Callable[[int], None]:
+        index, early = self.device.index, self._library.launches_early
+        main = driver.Launcher(index, kernel, grid.blocks, grid.threads, parameter, early)
+        if grid.blocks <= self._layout.waiting_blocks:
+            return main
+        launch = parameter if isinstance(parameter, Launch) else parameter.launch
+        launch.gated = 1
+        gate = driver.Launcher(
+            index, self._library.gate, 1, 32, self._parameter(call, Tier.LL128, 1), early
         )
 
-    def _parameter(self, scratch: DeviceScratch, call: Call, tier: Tier, units: int) -> Launch:
-        me, area = self._exchange.index, self._layout.areas[tier]
+        def both(stream: int) -> None:
+            gate(stream)
+            main(stream)
+
+        return both
+
+    def _parameter(self, call: Call, tier: Tier, units: int) -> Launch:
+        scratch, me, area = self._scratch, self._exchange.index, self._layout.areas[tier]
+        assert scratch is not None
         return Launch(
             own=scratch.addresses[me],
             peers=tuple(scratch.addresses[:me] + scratch.addresses[me + 1 :]),
@@ -200,7 +211,6 @@ class CudaEngine:
                 stream = current_stream(index)
                 if stream != order.ready:
                     order.follow(stream)
-                self.unchecked = True
                 launch(source, destination, stream)
 
         return run
@@ -211,6 +221,10 @@ class CudaEngine:
         if whole_device:
             with driver.on_device(self.device.index):
                 driver.call("cuCtxSynchronize")
+
+    def spoiled(self) -> bool:
+        """After a failure and a drain, whether an output of this rank may be wrong."""
+        return self._board.gave_up(Lane.CUDA) or self._foreign is not None
 
     def unmap(self) -> None:
         """Let go of all but this rank's scratch."""

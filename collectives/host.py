@@ -88,8 +88,6 @@ class HostGroup:
             with self._failing_the_group():
                 self._cuda.drain()
         self.check()
-        if self._cuda is not None:
-            self._cuda.unchecked = False
 
     def abort(self, reason: str) -> None:
         self._reported = True
@@ -98,19 +96,20 @@ class HostGroup:
     def close(self) -> None:
         """Finish the queued calls and free everything. It needs nothing from the other ranks.
 
-        It raises if a CUDA call may have failed and no error has said so.
+        It raises if a CUDA call has failed and no error has said so.
         """
         board, cuda = self._board, self._cuda
         board.closed = True
         try:
             if board.users:  # another thread is in a call, or this one is and took a signal
                 self.abort(f"rank {self._exchange.rank} closed the group during a call")
-            if cuda is not None and not board.page.failed:
+            # After a failure this rank's kernels end at once, and say whether it touched them.
+            if cuda is not None and not (board.page.failed and self._reported):
                 with self._failing_the_group():
                     cuda.drain(whole_device=True)
             if board.page.failed:
                 self._watchdog.cause()
-                if cuda is not None and cuda.unchecked and not self._reported:
+                if cuda is not None and not self._reported and cuda.spoiled():
                     raise self._error(None)
         finally:
             self._watchdog.finish(self._release, _LINGER_SECONDS)

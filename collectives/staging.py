@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from flagline.ipc.errors import CollectiveError
+
 
 def is_direct(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory holds its values, in order."""
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees a parameter's storage and keeps its views, whose addresses then count from 0."""
+    address = tensor.data_ptr()
+    return address != 0 and address != tensor.storage_offset() * tensor.element_size()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -20,8 +28,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and is_direct(tensor)
         and not tensor.is_nested
-        # FSDP frees a parameter's storage and keeps its shape.
-        and tensor.data_ptr() != 0
+        and has_memory(tensor)
     )
 
 
@@ -60,8 +67,19 @@ def run(
             return
         reuse = source is not tensor and source.shape == out.shape
         destination = source if reuse else like(out)
-        call(source, destination)
+        try:
+            call(source, destination)
+        except CollectiveError:
+            _spoil([out])
+            raise
         out.copy_(destination)
+
+
+def _spoil(outputs: Sequence[torch.Tensor]) -> None:
+    """A failed call's NaN went to the stand-ins."""
+    for out in outputs:
+        if out.is_floating_point():
+            out.fill_(torch.nan)
 
 
 @contextlib.contextmanager
@@ -79,7 +97,11 @@ def exchanging(
                 start, end = source.data_ptr(), source.data_ptr() + source.nbytes
                 clash = any(start < high and low < end for low, high in written)
                 sources[id(tensor)] = source.clone() if clash else source
-        yield [sources[id(tensor)] for tensor in sends], targets
+        try:
+            yield [sources[id(tensor)] for tensor in sends], targets
+        except CollectiveError:
+            _spoil([tensor for tensor in receives if not is_direct(tensor)])
+            raise
         for tensor, target in zip(receives, targets, strict=True):
             if target is not tensor:
                 tensor.copy_(target)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
@@ -14,6 +15,19 @@ from flagline.ipc.errors import CollectiveError, name_ranks
 
 # How long a failing rank stays for the others to read why: it may be the store's server.
 _LINGER_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def _using_the_store(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except CollectiveError as error:
+        raise CollectiveError(f"failed while {doing}: {error}") from None
+    except RuntimeError as error:
+        raise CollectiveError(
+            f"lost the group's store while {doing}; rank 0 or the launcher, which serves it, "
+            f"may have exited: {error}"
+        ) from error
 
 
 class Exchange:
@@ -33,9 +47,38 @@ class Exchange:
 
     @classmethod
     def fresh(cls, store: Store, rank: int, size: int, timeout: float) -> Exchange:
-        """An exchange whose keys are new, though a launcher's store outlives its groups."""
-        generation = store.add(f"flagline/made/{rank}", 1)
-        return cls(PrefixStore(f"flagline/{generation}", store), rank, range(size), timeout)
+        """An exchange whose keys are new. Making it is collective.
+
+        A launcher's store outlives its groups and restarts, with whatever they left half done. So
+        rank 0 picks a random prefix, and gives it under a random name that each rank asks for.
+        """
+        doing, lobby = "starting the group", PrefixStore("flagline", store)
+        name = secrets.token_hex(8)
+        if rank != 0:
+            with _using_the_store(doing):
+                lobby.set(f"asks/{rank}", name)
+                if cls(lobby, rank, [0], timeout)._await(f"answers/{name}", timeout):
+                    raise CollectiveError(f"timed out after {timeout:g} s waiting for rank 0")
+                name = lobby.get(f"answers/{name}/0").decode()
+        exchange = cls(PrefixStore(name, lobby), rank, range(size), timeout)
+        missing = set(range(1, size))
+
+        def answer() -> None:
+            for other in sorted(missing):
+                if lobby.check([f"asks/{other}"]):
+                    # Read first: once a rank has joined, what it asks for is its next group's.
+                    asked = lobby.get(f"asks/{other}").decode()
+                    if exchange.store.check([f"1/{other}"]):
+                        missing.remove(other)
+                    elif not lobby.check([f"answers/{asked}/0"]):
+                        lobby.set(f"answers/{asked}/0", name)
+
+        idle = exchange.check
+        if rank == 0:
+            exchange.check = answer
+        exchange.gather(doing, lambda: None)
+        exchange.check = idle
+        return exchange
 
     def branch(self, name: str, members: Sequence[int] | None = None) -> Exchange:
         """An exchange with rounds of its own, among these members or the same ones."""
@@ -86,18 +129,11 @@ class Exchange:
 
     def _swap(self, doing: str, entry: dict[str, Any]) -> dict[int, Any]:
         name = str(self._round)
-        try:
+        with _using_the_store(doing):
             self.store.set(f"{name}/{self.rank}", json.dumps(entry))
             missing = self._await(name, self.timeout)
             arrived = [rank for rank in self.members if rank not in missing]
             entries = {rank: json.loads(self.store.get(f"{name}/{rank}")) for rank in arrived}
-        except CollectiveError as error:
-            raise CollectiveError(f"failed while {doing}: {error}") from None
-        except RuntimeError as error:
-            raise CollectiveError(
-                f"lost the group's store while {doing}; rank 0 or the launcher, which serves it, "
-                f"may have exited: {error}"
-            ) from error
         if missing and not any("error" in e for e in entries.values()):
             if left := [rank for rank in self.gone() if rank in missing]:
                 who = name_ranks(left)

@@ -74,7 +74,7 @@ class Launcher:
         parameter: ctypes.Structure,
         early: bool = False,
     ):
-        self.parameter = parameter
+        self._parameter = parameter  # the launch reads its memory
         self._device = device
         self._kernel = kernel
         self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(parameter))

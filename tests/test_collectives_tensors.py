@@ -377,3 +377,17 @@ def allocations(world):
 @pytest.mark.cuda
 def test_a_contiguous_call_with_out_allocates_nothing(ranks):
     ranks(allocations, 2)
+
+
+def freed_storage(world):
+    comm = world.communicator()
+    flat = torch.ones(16, device=world.device)
+    view = comm.all_reduce(flat[8:])
+    comm.synchronize()
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="has no memory"):
+        comm.all_reduce(view)
+
+
+def test_a_view_of_freed_storage_is_refused(ranks):
+    ranks(freed_storage, 2)

@@ -232,3 +232,16 @@ def last_call_fails(world):
 @pytest.mark.cuda
 def test_close_raises_for_a_failed_call_that_nothing_has_reported(ranks):
     ranks(last_call_fails, 2)
+
+
+def strided_mismatch(world):
+    comm = world.communicator()
+    x = torch.ones(4, 2 + world.rank, device=world.device).t()
+    with pytest.raises(flagline.CollectiveError, match="disagree"):
+        comm.all_reduce(x)
+        comm.synchronize()
+    assert x.isnan().all()
+
+
+def test_a_failed_call_spoils_a_strided_output_too(ranks):
+    ranks(strided_mismatch, 2)

@@ -72,7 +72,7 @@ def test_python_mirrors_the_headers(ranks, tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", SIZES)
 @pytest.mark.parametrize("blocks", [1, 16, 33, 64, 1000])
 def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
-    plan = layout.Layout(ranks, blocks)
+    plan = layout.Layout(ranks, blocks, waiting_blocks=9)
     assert layout.FRONT.itemsize <= layout.FRONT_BYTES
     assert plan.nbytes <= 128 << 20
     ends = [*(area.offset for area in plan.areas.values()), plan.nbytes][1:]
@@ -99,3 +99,13 @@ def test_only_pulled_payload_fills_more_than_a_slot(ranks):
         pulled = shared and tier is not Tier.LL128
         room = plan.areas[tier].slot_bytes * (ranks if pulled else 1)
         assert 0 < grid.units * layout.SHAPES[tier].wire_bytes <= room
+
+
+@pytest.mark.parametrize("sharing", SIZES)
+def test_ranks_that_wait_ungated_leave_half_of_a_shared_gpu(sharing):
+    plan = layout.Layout.fitting(sharing, 132, sharing, 1000)
+    assert plan.blocks * sharing <= 132
+    assert plan.waiting_blocks * (sharing - 1) <= 66
+    assert plan.grid(Tier.LL128, 64 << 10, True).blocks <= plan.waiting_blocks
+    alone = layout.Layout.fitting(sharing, 132, 1, 1000)
+    assert alone.waiting_blocks >= alone.blocks

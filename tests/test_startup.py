@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from harness.cases import MIB, check, tier_sizes
 from harness.world import environment
 
@@ -272,3 +273,21 @@ def leave_together(world):
 def test_a_leaving_rank_counts_only_the_others_as_gone(ranks):
     """GPU scratch is freed once all the others have left."""
     ranks(leave_together, 2)
+
+
+def after_a_broken_start(world):
+    store = dist.PrefixStore("reused", world._store)
+    for loner in (0, 1):  # as when a launcher restarts ranks of which only one had got this far
+        if world.rank == loner:
+            with pytest.raises(flagline.CollectiveError, match=f"rank {1 - loner}"):
+                flagline.Communicator._from_store(store, world.rank, 2, 0.1)
+        world.meet()
+        with flagline.Communicator._from_store(store, world.rank, 2, world.timeout) as comm:
+            assert comm.all_reduce(torch.ones(1)).item() == 2
+        if world.rank == 0:  # as when a group's name is used again for other members
+            flagline.Communicator._from_store(store, 0, 1, world.timeout).close()
+
+
+@pytest.mark.cpu
+def test_keys_left_in_the_store_do_not_matter(ranks):
+    ranks(after_a_broken_start, 2)

@@ -40,6 +40,15 @@ class Exchange : public Fenced<256> {
     return true;
   }
 
+  // Fills this channel's part of every output with NaN.
+  __device__ void spoil() const {
+#pragma unroll 1
+    for (int rank = 0; rank < kRanks; ++rank) {
+      const Message& message = all_.receives[rank];
+      fill_with_nan<Team>(message.address, message.bytes, part_bytes(message));
+    }
+  }
+
  private:
   using Warp = Fenced<32>;
 
@@ -59,12 +68,15 @@ class Exchange : public Fenced<256> {
     return launch.own + slot(epoch_ - 1, launch.rank_of(peer));
   }
 
-  // This channel's part of a message in the round at `at`. A short one is spread over all channels.
+  // A short message is spread over all the channels.
+  __device__ u32 part_bytes(const Message& message) const {
+    if (message.bytes >= u64{Team::count()} * capacity()) return capacity();
+    return min(capacity(), (u32(message.bytes) / Team::count() / 512 + 1) * 512);
+  }
+
+  // This channel's part of a message in the round at `at`.
   __device__ Span part(const Message& message, u64 at) const {
-    u32 bytes = capacity();
-    if (message.bytes < u64{Team::count()} * bytes) {
-      bytes = min(bytes, (u32(message.bytes) / Team::count() / 512 + 1) * 512);
-    }
+    const u32 bytes = part_bytes(message);
     return Span::of(message.address, message.bytes, at + u64{Team::index()} * bytes, bytes);
   }
 
@@ -135,10 +147,7 @@ extern "C" __global__ void __launch_bounds__(Exchange::Team::kThreads, 2)
   if (link.run()) {
     link.release();
   } else if (all.launch.call.dtype <= Dtype::kFloat64) {
-#pragma unroll 1
-    for (int rank = 0; rank < kRanks; ++rank) {
-      fill_with_nan<Exchange::Team>(all.receives[rank].address, all.receives[rank].bytes, 4096);
-    }
+    link.spoil();
   }
 }
 

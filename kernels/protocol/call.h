@@ -37,7 +37,7 @@ struct Call {
   u64 count;  // elements; a rank's share for reduce-scatter, all-gather and all-to-all
 };
 
-enum class Fault : u64 { kNone, kTimeout, kPeerGone, kOverlap, kSplits, kInterrupted };
+enum class Fault : u64 { kNone, kTimeout, kPeerGone, kOverlap, kSplits, kInterrupted, kTooLate };
 
 // One rank's entry on the status board, in host memory that every rank of the host maps.
 // Only its rank writes it. `number` is zeroed before `call` changes and set after it, so a reader
@@ -46,7 +46,9 @@ struct Report {
   u64 number;   // counts this rank's calls from 1
   Call call;
   u64 missing;  // bit r: waiting for rank r now; 0 again once the wait ends well
-  Fault fault;  // why this rank gave up; kNone if it only followed another's failure
+  // Why this rank gave up; kNone if it only followed another's failure. A kernel repeats `missing`
+  // in the second byte, since another of its channels may yet clear that.
+  Fault fault;
 };
 
 // Addresses on the status board.

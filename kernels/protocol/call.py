@@ -64,6 +64,7 @@ class Fault(enum.IntEnum):
     OVERLAP = 3
     SPLITS = 4
     INTERRUPTED = 5
+    TOO_LATE = 6
 
 
 REDUCIBLE = (

@@ -67,7 +67,7 @@ class Channel {
     if (Team::thread() == 0) {
       epoch_ = exchange_local(&control(launch.front()).epoch, kClaimed);
       poison_ = u32(load_relaxed(&control(launch.front()).poison));
-      if (Team::index() == 0) increment_local(&launch.front().calls);
+      if (Team::index() == 0 && !launch.gated) increment_local(&launch.front().calls);
     }
   }
 
@@ -78,7 +78,8 @@ class Channel {
     ready_ = true;
     epoch_ = Team::first(poison_ ? kPoisoned : epoch_);
     if (__builtin_expect(epoch_ < kPoisoned, 1)) return true;
-    if (epoch_ == kClaimed && Team::thread() < 32) give_up(launch, 0, Fault::kOverlap);
+    if (Team::thread() < 32)
+      give_up(launch, 0, epoch_ == kClaimed ? Fault::kOverlap : Fault::kTooLate);
     return false;
   }
 

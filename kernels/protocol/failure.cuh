@@ -28,7 +28,8 @@ __device__ __noinline__ void give_up(const Launch& launch, u32 missing, Fault fa
   if (__shfl_sync(kAllLanes, taken, 0)) return;
   if (lane == 0) {
     post_report(launch, missing);
-    store_relaxed(reinterpret_cast<u64*>(&launch.board.report->fault), static_cast<u64>(fault));
+    store_relaxed(reinterpret_cast<u64*>(&launch.board.report->fault),
+                  static_cast<u64>(fault) | missing << 8);
     store_release(launch.board.failed, 1);
   }
   __syncwarp();

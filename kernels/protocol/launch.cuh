@@ -39,6 +39,7 @@ struct Launch {
   u32 first_control;  // the tier's, in Front::controls
   u32 area;           // where the tier's slots begin: [channel][bank][sender]
   u32 slot_bytes;
+  u32 gated;  // whether gate.cu went first, and has counted the call
   u64 timeout_ns;
   Board board;
 

@@ -32,6 +32,7 @@ class Launch(ctypes.Structure):
         ("first_control", ctypes.c_uint32),
         ("area", ctypes.c_uint32),
         ("slot_bytes", ctypes.c_uint32),
+        ("gated", ctypes.c_uint32),
         ("timeout_ns", ctypes.c_uint64),
         ("board", ctypes.c_uint64 * 3),
     )
@@ -100,9 +101,11 @@ def _ceil_div(a: int, b: int) -> int:
 class Layout:
     """Fixed by the group's size and its block budget, so it never depends on a call."""
 
-    def __init__(self, ranks: int, blocks: int):
+    def __init__(self, ranks: int, blocks: int, waiting_blocks: int = MAX_BLOCKS):
         self.ranks = ranks
         self.blocks = min(blocks, MAX_BLOCKS)
+        self.waiting_blocks = waiting_blocks  # a larger grid starts behind gate.cu
+        self.pack = 1
         self.areas: dict[Tier, Area] = {}
         self.nbytes = FRONT_BYTES
         area_bytes = min(_AREA_BYTES, self.blocks * 2 * _BANK_BYTES)
@@ -111,6 +114,17 @@ class Layout:
             slot_bytes = area_bytes // slots // shape.wire_bytes * shape.wire_bytes
             self.areas[tier] = Area(index * MAX_CHANNELS, self.nbytes, slot_bytes)
             self.nbytes += slots * slot_bytes
+
+    @classmethod
+    def fitting(cls, ranks: int, sms: int, sharing: int, most_blocks: int) -> Layout:
+        """For GPUs of `sms` SMs with up to `sharing` ranks on one.
+
+        The ranks that wait for a late one may hold half of its GPU.
+        """
+        blocks = max(1, min(sms // sharing, most_blocks))
+        if sharing == 1:
+            return cls(ranks, blocks)
+        return cls(ranks, blocks, max(1, sms // 2 // (sharing - 1)))
 
     def grid(self, tier: Tier, nbytes: int, inline: bool, slots: float = 1) -> Grid:
         """Spread `nbytes` for each peer over as many channels as can help, in even rounds.
@@ -124,7 +138,10 @@ class Layout:
         rounds = _ceil_div(each, most)
         units = _ceil_div(each, rounds)
         channels = _ceil_div(total, units * rounds)
-        blocks = min(channels, self.blocks)
+        teams = self._channels(tier, inline) // self.blocks
+        blocks = min(_ceil_div(channels, min(teams, self.pack)), self.blocks)
+        if channels <= self.waiting_blocks * teams:
+            blocks = min(blocks, self.waiting_blocks)  # fuller blocks cost less than a gate
         return Grid(blocks, _ceil_div(channels, blocks) * shape.team_threads, units)
 
     def _channels(self, tier: Tier, inline: bool) -> int:

@@ -29,7 +29,7 @@ class Module(NamedTuple):
     reducer: str = ""
 
 
-_EXCHANGE, _PROBE = Module("exchange"), Module("write_word")
+_EXCHANGE, _GATE, _PROBE = Module("exchange"), Module("gate"), Module("write_word")
 
 
 def sources(ranks: int) -> dict[Module, Source]:
@@ -45,7 +45,11 @@ def sources(ranks: int) -> dict[Module, Source]:
             (size, ("FLAGLINE_SHOTS", str(module.shots)), ("FLAGLINE_REDUCER", module.reducer)),
         )
         for module in modules
-    } | {_EXCHANGE: Source("all_to_all/exchange.cu", (size,)), _PROBE: Source("protocol/probe.cu")}
+    } | {
+        _EXCHANGE: Source("all_to_all/exchange.cu", (size,)),
+        _GATE: Source("protocol/gate.cu", (size,)),
+        _PROBE: Source("protocol/probe.cu"),
+    }
 
 
 def _module_of(call: Call, shots: int) -> Module:
@@ -98,6 +102,7 @@ class Library:
         cubins = dict(zip(named, compiled, strict=True))
         self._probe = driver.load_kernel(device, cubins.pop(_PROBE), _PROBE.name)
         self.exchange = driver.load_kernel(device, cubins.pop(_EXCHANGE), _EXCHANGE.name)
+        self.gate = driver.load_kernel(device, cubins.pop(_GATE), _GATE.name)
         self._kernels = {
             (module, tier): driver.load_kernel(device, cubin, f"{module.name}_{tier.value}")
             for module, cubin in cubins.items()

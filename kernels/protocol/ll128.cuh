@@ -9,8 +9,9 @@
 // 1. Such a line becomes visible whole. That holds inside one GPU and over NVLink, and the host
 //    allows this protocol nowhere else.
 // 2. A warp issues in order and does not speculate, so the payload loads follow the poll's vote.
-// 3. For the same reason, a step's loads have returned before the last line of the next step goes
-//    out: a store of their values to the tensor, or the line itself, needs them first.
+// 3. For the same reason, a round's loads have returned before any line of the next round goes out,
+//    as their values are stored to the tensor first. A second shot's line follows the loads that it
+//    is made from.
 #pragma once
 
 #include "protocol/channel.cuh"
@@ -70,7 +71,8 @@ class Ll128 : public Channel<Team<32>> {
 
   __device__ void end_step() { ++epoch_; }
 
-  // Each lane watches other lines, so one round trip covers every peer.
+  // Each lane watches other lines, so one round trip covers every peer. The quiet ranks are awaited
+  // with the first window, since the next step may begin right after it.
   template <int kUnits>
   __device__ __forceinline__ bool await(int first, int count, u32 loud) const {
     constexpr int kPolls = (kPeers * kUnits + 3) / 4;
