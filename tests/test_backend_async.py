@@ -237,3 +237,29 @@ def interrupted(world, call):
 @pytest.mark.parametrize("call", ["all_reduce", "recv"])
 def test_ctrl_c_ends_a_wait_and_the_group_can_be_destroyed(ranks, call):
     ranks(interrupted, 2, call, backend="flagline")
+
+
+def callbacks_keep_their_place(world):
+    warm_up(world)
+    for asynchronous in (False, True):
+        a, b, c = (torch.full((3,), value) for value in (1.0, 10.0, 100.0))
+        if world.rank:
+            world.meet()
+        first, second = (dist.all_reduce(x, async_op=True) for x in (a, b))
+        if world.rank:
+            first.wait()  # so this rank's callback runs at once, and the other's on its worker
+
+        def third(_, c=c, second=second, asynchronous=asynchronous):
+            work = dist.all_reduce(c, async_op=asynchronous)
+            return second.wait() and (work is None or work.wait())
+
+        future = first.get_future().then(third)
+        if not world.rank:
+            world.meet()
+        assert future.wait()
+        assert [x[0].item() for x in (a, b, c)] == [2, 20, 200]
+
+
+@pytest.mark.cpu
+def test_a_callback_queues_behind_earlier_calls_and_may_wait_for_them(ranks):
+    ranks(callbacks_keep_their_place, 2, backend="flagline")

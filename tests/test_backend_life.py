@@ -123,3 +123,28 @@ def on_loopback(world):
 @pytest.mark.cpu
 def test_ranks_on_one_host_open_sockets_on_loopback_only(ranks):
     ranks(on_loopback, 2, backend=None)
+
+
+CRASH = """
+import datetime, sys, time, torch, torch.distributed as dist
+rank, timeout = int(sys.argv[1]), datetime.timedelta(seconds=600)
+dist.init_process_group("flagline", store=dist.FileStore("store", 2), rank=rank, world_size=2,
+                        timeout=timeout)
+dist.all_reduce(torch.ones(2))
+if rank:
+    time.sleep(600)
+dist.all_reduce(torch.ones(2), async_op=True)
+raise KeyError("the crash")
+"""
+
+
+def test_a_crash_does_not_wait_for_pending_calls(tmp_path):
+    command = [sys.executable, "-c", CRASH]
+    with subprocess.Popen([*command, "1"], cwd=tmp_path) as peer:
+        try:
+            done = subprocess.run(
+                [*command, "0"], cwd=tmp_path, capture_output=True, text=True, timeout=60
+            )
+        finally:
+            peer.kill()
+    assert done.returncode == 1 and "the crash" in done.stderr, done.stderr

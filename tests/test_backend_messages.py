@@ -14,6 +14,7 @@ from harness.reference import make_inputs
 
 import flagline
 from flagline.collectives.backend import point_to_point
+from flagline.collectives.backend.mailbox import Message
 
 LARGE = 3_000_001  # more than the sockets or NCCL will buffer
 
@@ -144,7 +145,8 @@ def any_source_across_gpus(world):
             work.wait() if work else dist.recv(x)
     world.meet()
     if world.rank == 1:
-        dist.send(torch.ones(3), 0)  # nothing else ends a receive from any rank
+        peers = dist.group.WORLD._peers  # only a message on the host route ends that receive
+        peers._mailbox.post(peers._checked(True, x, 0, 0)).wait()
     else:
         while not work.is_completed():
             time.sleep(0.01)
@@ -194,6 +196,44 @@ def unanswered(world, call):
 @pytest.mark.parametrize("call", ["send", "recv"])
 def test_a_silent_peer_is_named_at_the_timeout(ranks, call):
     ranks(unanswered, 2, call, backend=None)
+
+
+def standing_receive(world):
+    world.init_process_group("flagline", timeout=2)
+    x = torch.full((2,), float(world.rank))
+    work = dist.irecv(x, 1) if world.rank == 0 else None
+    time.sleep(2.5)
+    world.meet()
+    (work or dist.isend(x, 0)).wait()
+    assert x.tolist() == [1.0, 1.0]
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="from rank 1 timed out after 2 s"):
+            dist.irecv(x, 1).get_future().wait()
+    world.meet()
+
+
+@pytest.mark.cpu
+def test_the_timeout_runs_from_the_wait(ranks):
+    ranks(standing_receive, 2, backend=None)
+
+
+class PosingAsCuda(torch.Tensor):
+    is_cuda = True
+
+
+def overtaken(world):
+    """The sender posts the two in the opposite order, as when its link is still coming up."""
+    mailbox = dist.group.WORLD._peers._mailbox
+    cuda, cpu = torch.tensor([1 - world.rank]), torch.tensor([2 - 2 * world.rank])
+    tensors = [cuda.as_subclass(PosingAsCuda), cpu][:: 1 if world.rank else -1]
+    messages = [Message(world.rank == 0, x, 1 - world.rank, 0) for x in tensors]
+    wait_all(world, [mailbox.post(message) for message in messages])
+    assert (cuda.item(), cpu.item()) == (1, 2)
+
+
+@pytest.mark.cpu
+def test_cuda_and_cpu_messages_with_tag_0_do_not_swap(ranks):
+    ranks(overtaken, 2, backend="flagline")
 
 
 def peer_leaves(world):

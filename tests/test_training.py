@@ -119,3 +119,19 @@ def inductor(world):
 @pytest.mark.cpu
 def test_an_inductor_graph(ranks):
     ranks(inductor, 2, backend=None, limit=300)
+
+
+def sparse_gradients(world):
+    model = DistributedDataParallel(nn.Embedding(5, 2, sparse=True).to(world.device))
+    model(torch.tensor([[0, 1, 1], [1, 4, 4]][world.rank], device=world.device)).sum().backward()
+    assert model.module.weight.grad.to_dense().tolist() == [[n / 2] * 2 for n in (1, 3, 0, 0, 2)]
+
+    x = (torch.tensor([0.0, 3.0], device=world.device) * world.rank).to_sparse()
+    dist.all_reduce(x)  # rank 0 has no entries
+    assert x.to_dense().tolist() == [0, 3]
+    with pytest.raises(ValueError, match="only SUM"):
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+
+
+def test_sparse_gradients(ranks):
+    ranks(sparse_gradients, 2, backend="flagline")

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import datetime
 import os
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from torch.autograd import profiler
 
 from flagline.collectives import arguments
 from flagline.collectives.arguments import ReduceOp
-from flagline.collectives.backend import functional, lists, switching
+from flagline.collectives.backend import functional, lists, sparse, switching
 from flagline.collectives.backend.point_to_point import PointToPoint
 from flagline.collectives.backend.work import Batch, HostWork, StreamWork, Tensors, Work
 from flagline.collectives.backend.worker import Worker
@@ -44,7 +45,7 @@ _DEFAULTS = types.SimpleNamespace(
 )
 _LINGER_SECONDS = 2.0
 
-_open: set[FlaglineGroup] = set()
+_open: dict[FlaglineGroup, None] = {}  # in the order of creation
 
 
 def _op(opts: Any) -> ReduceOp:
@@ -56,6 +57,10 @@ def _only(values: list[Any]) -> Any:
     if not isinstance(values, list | tuple) or len(values) != 1:
         raise ValueError("a rank gives one tensor, or one list of tensors, in a list of length 1")
     return values[0]
+
+
+def _is_sparse(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.is_sparse
 
 
 def _event(name: str) -> contextlib.AbstractContextManager[object]:
@@ -90,7 +95,7 @@ class FlaglineGroup(dist.ProcessGroup):
             self._communicator._abort()
             raise
         functional.route_all_gather_out(FlaglineGroup)
-        _open.add(self)
+        _open[self] = None
 
     # The next three are the hot calls, so their synchronous form skips `_call`.
 
@@ -99,7 +104,12 @@ class FlaglineGroup(dist.ProcessGroup):
             return self.allreduce_coalesced(tensors, opts)
         op = opts.reduceOp
         for tensor in tensors:
-            self._communicator.all_reduce(tensor, _KINDS.get(hash(op), op))
+            try:
+                self._communicator.all_reduce(tensor, _KINDS.get(hash(op), op))
+            except TypeError:  # asking first would slow every dense call
+                if not _is_sparse(tensor):
+                    raise
+                self._all_reduce_sparse([tensor], opts)
         return None
 
     def all_gather_single(
@@ -121,6 +131,8 @@ class FlaglineGroup(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+        if tensors and all(map(_is_sparse, tensors)):
+            return self._all_reduce_sparse(tensors, opts)
         op = _op(opts)
 
         def call() -> None:
@@ -294,6 +306,18 @@ class FlaglineGroup(dist.ProcessGroup):
             self._worker.submit(work, lambda: function(*args))
             return self._noted(work)
 
+    def _all_reduce_sparse(self, tensors: Tensors, opts: Any) -> Work | None:
+        """It runs at once, even if it is asynchronous."""
+        with _event("all_reduce"):
+            self._worker.drain(self._communicator._abort)
+            for tensor in tensors:
+                sparse.all_reduce(self._communicator, tensor, _op(opts))
+        if not opts.asyncOp:
+            return None
+        done = Batch([])
+        done.outputs = tensors
+        return self._noted(done)
+
     def _aside(
         self, name: str, outputs: Tensors, tensors: Tensors, call: Callable[[], object]
     ) -> Work:
@@ -318,7 +342,7 @@ class FlaglineGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Finish the calls that are pending, and free everything."""
-        _open.discard(self)
+        _open.pop(self, None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._worker.stop, _LINGER_SECONDS)
             stack.callback(self._communicator.close)
@@ -326,7 +350,7 @@ class FlaglineGroup(dist.ProcessGroup):
             self._worker.drain(self._communicator._abort)
 
     def abort(self) -> None:
-        _open.discard(self)
+        _open.pop(self, None)
         with contextlib.ExitStack() as stack:
             stack.callback(self._worker.stop, _LINGER_SECONDS)
             stack.callback(self._peers.close, 0)
@@ -369,9 +393,11 @@ class FlaglineGroup(dist.ProcessGroup):
 
 def _shut_down_all() -> None:
     """A thread that comes back from torch's C++ while Python is exiting aborts the process."""
-    for group in list(_open):
+    # An uncaught exception sets this. Peers should hear of a crash at once, not at the timeout.
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for group in reversed(list(_open)):
         with contextlib.suppress(CollectiveError):  # the watchdog has logged it
-            group.shutdown()
+            (group.abort if crashed else group.shutdown)()
 
 
 atexit.register(_shut_down_all)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -94,10 +95,28 @@ class Link:
 
     def close(self, linger: float) -> None:
         """With no time to linger, NCCL's pending calls are cut short."""
+        if not linger:
+            self._worker.stop(0)
+            if self.capturable:
+                self._nccl.abort()
+                self._nccl = None
+            return
+        # NCCL's shutdown may wait for the peer with no deadline, so the link's thread runs it.
+        closing = HostWork("closing the link", [])
+        self._worker.submit(closing, lambda: self._nccl.shutdown() if self.capturable else None)
         self._worker.stop(linger)
-        if self.capturable:
-            (self._nccl.shutdown if linger else self._nccl.abort)()
+        if not self.capturable:
+            return
+        self._worker.stop(self._pair.timeout)
+        if closing.is_completed():
             self._nccl = None
+            closing.wait()
+        else:
+            warnings.warn(
+                f"NCCL between ranks {list(self._pair.members)} did not shut down within "
+                f"{self._pair.timeout:g} s; its resources stay in use",
+                stacklevel=2,
+            )
 
     def _connect(self, purpose: str) -> None:
         if self._failure is not None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from flagline.collectives import staging
-from flagline.collectives.backend.work import HostWork
+from flagline.collectives.backend.work import HostWork, MessageWork
 from flagline.ipc.errors import CollectiveError
 from flagline.ipc.exchange import Exchange
 
@@ -24,6 +24,9 @@ from flagline.ipc.exchange import Exchange
 TAGS = 1 << 30
 _PAYLOAD_TAGS = range(TAGS // 2, TAGS - 2, 2)
 _UNSENT_TAG = TAGS - 1
+# For the headers of CUDA tensors with tag 0. A link posts them late, so CPU tensors could overtake.
+_CUDA_TAG = TAGS - 2
+_UNLIMITED = datetime.timedelta(days=3650)  # gloo takes zero for the group's timeout
 
 
 class Message(NamedTuple):
@@ -90,31 +93,32 @@ class Mailbox:
 
     def post(self, message: Message) -> HostWork:
         """Headers are posted by the caller, so messages match in the order of the calls."""
-        work = HostWork(str(message), [message.tensor])
-        gloo = self._gloo
+        gloo, seconds = self._gloo, self._exchange.timeout
+        work = MessageWork(str(message), [message.tensor], seconds, lambda: self._give_up(message))
+        header_tag = _CUDA_TAG if message.tensor.is_cuda and not message.tag else TAGS + message.tag
         payload_tag = _PAYLOAD_TAGS[next(self._serials) % len(_PAYLOAD_TAGS)]
         fields = [self._exchange.rank, message.tensor.nbytes, payload_tag]
         header = torch.tensor(fields, dtype=torch.int64, device="cpu")
         with self._explaining(message):
             if message.sending:
-                posted = gloo.send([header], message.peer, TAGS + message.tag)
+                posted = gloo.send([header], message.peer, header_tag)
             elif message.peer is None:
-                posted = gloo.recv_anysource([header], TAGS + message.tag)
+                posted = gloo.recv_anysource([header], header_tag)
             else:
-                posted = gloo.recv([header], message.peer, TAGS + message.tag)
+                posted = gloo.recv([header], message.peer, header_tag)
         receipts: list[dist.Work] = []
 
         def send() -> None:
             with self._copying(message):
                 payload = as_bytes(message.buffer(header.device))
             sent = gloo.send([payload], message.peer, payload_tag)
-            posted.wait()
+            posted.wait(_UNLIMITED)
             sent.wait()
             with contextlib.suppress(RuntimeError):  # the receiver may have left already
                 receipts.append(gloo.recv([header], message.peer, payload_tag + 1))
 
         def receive() -> None:
-            posted.wait()
+            posted.wait(_UNLIMITED)
             work.source, nbytes, tag = header.tolist()
             fits = nbytes == message.tensor.nbytes
             buffer = (
@@ -157,12 +161,24 @@ class Mailbox:
         """Give sends and receipts so long to arrive, and make the other messages fail."""
         self._join(linger, lambda message, work: message.sending or work.is_completed())
         for peer in {message.peer for message, _ in self._flying.copy().values()} - {None}:
-            # gloo has no way to cancel, but it closes its connections when a wait times out.
-            with contextlib.suppress(RuntimeError):
-                unsent = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNSENT_TAG)
-                unsent.wait(datetime.timedelta(milliseconds=1))
+            self._hang_up(peer)
         self._join(1.0, lambda message, _: message.peer is not None)
         self._gloo = None
+
+    def _hang_up(self, peer: int | None) -> None:
+        """gloo has no way to cancel, but it closes all its connections when a wait times out."""
+        if (gloo := self._gloo) is None:
+            return
+        others = [rank for rank in self._exchange.members if rank != self._exchange.rank]
+        for rank in others if peer is None else [peer]:
+            with contextlib.suppress(RuntimeError):
+                unsent = gloo.recv([torch.empty(1, device="cpu")], rank, _UNSENT_TAG)
+                unsent.wait(datetime.timedelta(milliseconds=1))
+
+    def _give_up(self, message: Message) -> Exception:
+        self._hang_up(message.peer)
+        rank, seconds = self._exchange.rank, self._exchange.timeout
+        return CollectiveError(f"on rank {rank}, {message} timed out after {seconds:g} s")
 
     def _join(self, seconds: float, wanted: Callable[[Message, HostWork], bool]) -> None:
         deadline = time.monotonic() + seconds

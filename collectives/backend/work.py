@@ -55,6 +55,8 @@ class HostWork(Work):
         super().__init__(name, outputs)
         self.source = -1
         self.watch: Callable[[], None] = _nothing  # raises once waiting is pointless
+        # On the thread that is to run the call, waiting would never end, so this runs it.
+        self.hasten: Callable[[threading.Event], None] = lambda done: None
         self._interrupted = interrupted
         self._error: Exception | None = None
         self._done = threading.Event()
@@ -63,17 +65,32 @@ class HostWork(Work):
 
     def run(self, call: Callable[[], object]) -> None:
         """Make the call, wake the waiters, and run the futures' callbacks."""
+        self.settle(call)
+        self.announce()
+
+    def settle(self, call: Callable[[], object]) -> None:
         try:
             call()
         except Exception as error:
-            self._error = error
+            self._finish(error)
+        else:
+            self._finish(None)
+
+    def _finish(self, error: Exception | None) -> None:
+        """The first outcome stands."""
         with self._lock:
-            self._done.set()
+            if not self._done.is_set():
+                self._error = error
+                self._done.set()
+
+    def announce(self) -> None:
+        with self._lock:
             triggers, self._triggers = self._triggers, []
         for trigger in triggers:
             trigger.set_result(None)
 
     def join(self, deadline: float | None) -> None:
+        self.hasten(self._done)
         while not self._pause(deadline):
             self.watch()
             if deadline is not None and time.monotonic() > deadline:
@@ -81,6 +98,7 @@ class HostWork(Work):
         self._outcome()
 
     def is_completed(self) -> bool:
+        self.hasten(self._done)
         return self._done.is_set()
 
     def is_success(self) -> bool:
@@ -95,6 +113,7 @@ class HostWork(Work):
     source_rank = _source_rank
 
     def get_future(self) -> Future:
+        self.hasten(self._done)  # a future's own wait cannot
         # C++ takes what set_exception stores for a value, and crashes. It does see an error that
         # a callback raises.
         trigger: torch.futures.Future[None] = torch.futures.Future()
@@ -118,6 +137,50 @@ class HostWork(Work):
         if self._error is not None:
             raise self._error
         return self.outputs
+
+
+class MessageWork(HostWork):
+    """As on gloo, the timeout runs from the wait, so a receive may stand for any length of time.
+
+    `give_up` cancels the message, and returns the error to report.
+    """
+
+    def __init__(
+        self, name: str, outputs: Tensors, seconds: float, give_up: Callable[[], Exception]
+    ):
+        super().__init__(name, outputs)
+        self._seconds = seconds
+        self._give_up = give_up
+        self._expiring = threading.Lock()
+
+    def join(self, deadline: float | None) -> None:
+        if deadline is None:
+            limit = time.monotonic() + self._seconds
+            while not self._pause(limit):
+                self.watch()
+                if time.monotonic() > limit:
+                    self._expire()
+        super().join(deadline)
+
+    def get_future(self) -> Future:
+        """A wait on the future cannot be seen from here, so the timeout starts now."""
+        future = super().get_future()
+        if not future.done():
+            timer = threading.Timer(self._seconds, self._expire)
+            timer.daemon = True
+            timer.start()
+            future.add_done_callback(lambda _: timer.cancel())
+        return future
+
+    def _finish(self, error: Exception | None) -> None:
+        with self._expiring:  # cancelling makes the transfer fail too, with a vaguer error
+            super()._finish(error)
+
+    def _expire(self) -> None:
+        with self._expiring:
+            if not self._done.is_set():
+                super()._finish(self._give_up())
+        self.announce()
 
 
 class StreamWork(Work):
