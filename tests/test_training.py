@@ -1,12 +1,14 @@
 """Parallel training on the backend matches one process that trains on the whole batch."""
 
 import copy
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -135,3 +137,27 @@ def sparse_gradients(world):
 
 def test_sparse_gradients(ranks):
     ranks(sparse_gradients, 2, backend="flagline")
+
+
+def power_sgd(world):
+    """Its callbacks make calls of their own, while later buckets make theirs."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+
+    def late_on_rank_1(state, bucket):
+        time.sleep(0.01 * world.rank)
+        return powerSGD_hook.powerSGD_hook(state, bucket)
+
+    model.register_comm_hook(state, late_on_rank_1)
+    for step in range(5):
+        model.zero_grad()
+        model(torch.full((2, 64), world.rank + step + 1.0)).square().sum().backward()
+    return [parameter.grad.tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.cpu
+def test_power_sgd_gives_every_rank_the_same_gradients(ranks):
+    first, second = ranks(power_sgd, 2, backend="flagline")
+    assert first == second

@@ -57,6 +57,7 @@ class HostWork(Work):
         self.watch: Callable[[], None] = _nothing  # raises once waiting is pointless
         # On the thread that is to run the call, waiting would never end, so this runs it.
         self.hasten: Callable[[threading.Event], None] = lambda done: None
+        self.in_turn: Callable[[Callable[[], object]], object] = lambda job: job()
         self._interrupted = interrupted
         self._error: Exception | None = None
         self._done = threading.Event()
@@ -118,12 +119,15 @@ class HostWork(Work):
         # a callback raises.
         trigger: torch.futures.Future[None] = torch.futures.Future()
         future = trigger.then(lambda _: self._outcome())
+        self.in_turn(lambda: self._arm(trigger))
+        return future
+
+    def _arm(self, trigger: torch.futures.Future[None]) -> None:
         with self._lock:
             if not self._done.is_set():
                 self._triggers.append(trigger)
-                return future
+                return
         trigger.set_result(None)
-        return future
 
     def _pause(self, deadline: float | None) -> bool:
         left = _WATCH_SECONDS if deadline is None else deadline - time.monotonic()

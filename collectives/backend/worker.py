@@ -12,40 +12,46 @@ from flagline.collectives.backend.work import HostWork
 class Worker:
     """The thread starts with the first call.
 
-    Futures' callbacks run on the thread, one at a time. One that waits runs the queued calls
-    itself, and their callbacks follow when it has returned.
+    Every rank must make its calls in one order, also those in futures' callbacks. So a future takes
+    a place in the queue when it is asked for, and its callbacks' calls run right there: the same
+    place that they get if the future is complete and the callback runs on the caller.
     """
 
     def __init__(self, name: str):
-        self.backlog: list[None] = []  # an entry a call, until its callbacks have run too
+        self.backlog: list[None] = []  # an entry a job, until it is done
         self._name = name
-        self._jobs: collections.deque[tuple[HostWork, Callable[[], object]]] = collections.deque()
-        self._unannounced: collections.deque[HostWork] = collections.deque()
+        self._jobs: collections.deque[Callable[[], object]] = collections.deque()
         self._thread: threading.Thread | None = None
         self._stopped = False
         self._changed = threading.Condition()
 
     def submit(self, work: HostWork, call: Callable[[], object]) -> None:
+        work.hasten, work.in_turn = self._run_until, self._in_turn
+        self._queue(lambda: work.run(call))
+
+    def _in_turn(self, job: Callable[[], object]) -> None:
+        if self.backlog:
+            self._queue(job)
+        else:
+            job()
+
+    def _queue(self, job: Callable[[], object]) -> None:
         with self._changed:
-            if not self._stopped:
+            if not self._stopped and threading.current_thread() is not self._thread:
                 if self._thread is None:
                     self._thread = threading.Thread(
                         target=self._serve, name=self._name, daemon=True
                     )
                     self._thread.start()
-                work.hasten = self._run_until
                 self.backlog.append(None)
-                self._jobs.append((work, call))
+                self._jobs.append(job)
                 self._changed.notify_all()
                 return
-        work.run(call)
+        job()
 
     def drain(self, interrupted: Callable[[], None]) -> None:
         """Wait for the calls given so far, and for those that their callbacks make."""
-        if threading.current_thread() is self._thread:
-            while self._jobs:
-                self._run_next()
-        elif self.backlog:
+        if self.backlog and threading.current_thread() is not self._thread:
             try:
                 with self._changed:
                     while self.backlog:
@@ -63,14 +69,16 @@ class Worker:
             self._thread.join(seconds)
 
     def _run_until(self, done: threading.Event) -> None:
+        """A callback that waits for a later call has to run the queue itself."""
         if threading.current_thread() is self._thread:
             while self._jobs and not done.is_set():
                 self._run_next()
 
     def _run_next(self) -> None:
-        work, call = self._jobs.popleft()
-        work.settle(call)
-        self._unannounced.append(work)
+        self._jobs.popleft()()
+        with self._changed:
+            self.backlog.pop()
+            self._changed.notify_all()
 
     def _serve(self) -> None:
         while True:
@@ -79,8 +87,3 @@ class Worker:
             if not self._jobs:
                 return
             self._run_next()
-            while self._unannounced:
-                self._unannounced.popleft().announce()
-                with self._changed:
-                    self.backlog.pop()
-                    self._changed.notify_all()
