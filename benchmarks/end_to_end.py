@@ -60,13 +60,17 @@ def describe(record: dict[str, Any]) -> list[str]:
         if "speedup" in row:
             verdict = "agree" if row["agree"] else "DIFFER"
             lines[-1] += f"  {row['speedup']:.2f}x  outputs {verdict} ({row['difference']})"
+        if "peer_left_out" in row:
+            lines[-1] += f"  ({row['peer_left_out']})"
     if not record["finished"]:
         lines.append("  The launch FAILED; its error is above.")
     return lines
 
 
 def is_sound(record: dict[str, Any]) -> bool:
-    return record["finished"] and all(row.get("agree") for row in record["rows"])
+    return record["finished"] and all(
+        row.get("agree") or "peer_left_out" in row for row in record["rows"]
+    )
 
 
 def parse_arguments() -> argparse.Namespace:

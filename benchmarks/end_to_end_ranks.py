@@ -43,6 +43,7 @@ TRAINED = {
 }
 CHECKED_STEPS = 3  # they also warm up: DDP rebuilds its buckets in the second
 DECODE_STEPS, DDP_STEPS = 10, 2  # timed in each round
+_MOST_SHARING_FOR_NCCL_DDP = 4
 
 Row = dict[str, Any]
 Groups = dict[str, dist.ProcessGroup]
@@ -99,7 +100,10 @@ def decode(job: Job, groups: Groups, model: str, batches: list[int], rounds: int
 
 
 def train(job: Job, groups: Groups, model: str, batches: list[int], rounds: int) -> Iterator[Row]:
-    config = TRAINED[model]
+    config, note = TRAINED[model], {}
+    if job.sharing > _MOST_SHARING_FOR_NCCL_DDP and "nccl" in groups:
+        groups = {name: group for name, group in groups.items() if name != "nccl"}
+        note["peer_left_out"] = "NCCL's waiting blocks starve a late rank's GEMMs, and it deadlocks"
     torch.manual_seed(0)
     with job.device:
         original = ddp.LanguageModel(config)
@@ -117,7 +121,7 @@ def train(job: Job, groups: Groups, model: str, batches: list[int], rounds: int)
     row = _compare(job, updates, 0.05 if job.on_gpu else 1e-3)
     row |= _alternate(job, turns, DDP_STEPS, rounds)
     described = {**asdict(config), "parameters": len(start)}
-    yield {"batch": config.batch, "mode": "eager", "model": described, **row}
+    yield {"batch": config.batch, "mode": "eager", "model": described, **row, **note}
 
 
 def _compare(job: Job, outputs: list[torch.Tensor], tolerance: float) -> Row:

@@ -72,7 +72,7 @@ def test_python_mirrors_the_headers(ranks, tmp_path, monkeypatch):
 @pytest.mark.parametrize("ranks", SIZES)
 @pytest.mark.parametrize("blocks", [1, 16, 33, 64, 1000])
 def test_scratch_is_bounded_and_every_grid_stays_inside_its_area(ranks, blocks):
-    plan = layout.Layout(ranks, blocks, waiting_blocks=9)
+    plan = layout.Layout(ranks, blocks, waiting_blocks=9, pack=4)
     assert layout.FRONT.itemsize <= layout.FRONT_BYTES
     assert plan.nbytes <= 128 << 20
     ends = [*(area.offset for area in plan.areas.values()), plan.nbytes][1:]

@@ -101,11 +101,11 @@ def _ceil_div(a: int, b: int) -> int:
 class Layout:
     """Fixed by the group's size and its block budget, so it never depends on a call."""
 
-    def __init__(self, ranks: int, blocks: int, waiting_blocks: int = MAX_BLOCKS):
+    def __init__(self, ranks: int, blocks: int, waiting_blocks: int = MAX_BLOCKS, pack: int = 1):
         self.ranks = ranks
         self.blocks = min(blocks, MAX_BLOCKS)
         self.waiting_blocks = waiting_blocks  # a larger grid starts behind gate.cu
-        self.pack = 1
+        self.pack = pack  # teams that a block gets before another block is used
         self.areas: dict[Tier, Area] = {}
         self.nbytes = FRONT_BYTES
         area_bytes = min(_AREA_BYTES, self.blocks * 2 * _BANK_BYTES)
@@ -119,12 +119,14 @@ class Layout:
     def fitting(cls, ranks: int, sms: int, sharing: int, most_blocks: int) -> Layout:
         """For GPUs of `sms` SMs with up to `sharing` ranks on one.
 
-        The ranks that wait for a late one may hold half of its GPU.
+        More SMs push more bytes over the links. But on a shared GPU a block takes a whole SM from
+        a peer's GEMM, so it gets a warp for each of the SM's four schedulers, and the ranks that
+        wait for a late one may hold only half of the GPU.
         """
         blocks = max(1, min(sms // sharing, most_blocks))
         if sharing == 1:
             return cls(ranks, blocks)
-        return cls(ranks, blocks, max(1, sms // 2 // (sharing - 1)))
+        return cls(ranks, blocks, max(1, sms // 2 // (sharing - 1)), pack=4)
 
     def grid(self, tier: Tier, nbytes: int, inline: bool, slots: float = 1) -> Grid:
         """Spread `nbytes` for each peer over as many channels as can help, in even rounds.
