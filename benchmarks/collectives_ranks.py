@@ -24,7 +24,7 @@ from flagline.launch.bench.contenders import (
 from flagline.launch.bench.files import write_json
 from flagline.launch.bench.job import Job, join
 from flagline.launch.bench.measure import Method, measure
-from flagline.launch.bench.results import Row
+from flagline.launch.bench.results import HALVES, Row
 from flagline.launch.ranks import environment
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -35,6 +35,9 @@ OTHERS = ("all_gather", "reduce_scatter", "broadcast", "all_to_all")
 # A part fills in its record and yields whenever that is worth saving.
 Record = dict[str, Any]
 Progress = Iterator[None]
+
+# Other programs and the hypervisor take cores for milliseconds at a time, which only ever adds.
+_CPU_PASSES = 5
 
 
 def startup(job: Job, record: Record, largest: int) -> Progress:
@@ -185,10 +188,21 @@ def _rows(
             calls = max(2, min(20, 256 * MIB // case.bytes))
             method = Method(calls, 0, checks=1, replays=3 if brief else 5, one_form=brief)
         else:
-            calls = max(10, min(200, 64 * MIB // case.bytes))
-            method = Method(calls, 5, checks=1, replays=0, one_form=brief)
-        rows.append(measure(job, contenders, case, method))
+            calls = max(4, min(40, 32 * MIB // case.bytes))
+            method = Method(calls, 2, checks=1, replays=0, one_form=brief)
+        passes = 1 if job.on_gpu else _CPU_PASSES
+        rows.append(_best_of([measure(job, contenders, case, method) for _ in range(passes)]))
         yield
+
+
+def _best_of(passes: list[Row]) -> Row:
+    """Each contender's fastest pass, or one that was wrong."""
+    row = passes[0]
+    for name, result in row["results"].items():
+        for half in HALVES:
+            tries = (each["results"][name][half] for each in passes)
+            result[half] = min(tries, key=lambda t: (not t["wrong"], t["time_us"]))
+    return row
 
 
 def _cases(job: Job, collective: str, sizes: list[int]) -> list[Case]:

@@ -43,7 +43,7 @@ TRAINED = {
 }
 CHECKED_STEPS = 3  # they also warm up: DDP rebuilds its buckets in the second
 DECODE_STEPS, DDP_STEPS = 10, 2  # timed in each round
-_MOST_SHARING_FOR_NCCL_DDP = 4
+_MOST_SHARING_FOR_NCCL_DDP = 2
 
 Row = dict[str, Any]
 Groups = dict[str, dist.ProcessGroup]

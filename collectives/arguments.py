@@ -75,6 +75,8 @@ def parse_op(kind: OpKind, dtype: torch.dtype) -> Op:
 
 def as_tensor(array: Any, name: str, written: bool = False) -> torch.Tensor:
     """The dense CPU or CUDA tensor behind an argument, sharing its memory."""
+    if type(array) is np.ndarray and array.flags.carray and array.dtype.isnative:
+        return torch.from_numpy(array)  # the usual array, to which no check below can apply
     if isinstance(array, torch.Tensor):
         tensor = array.wait() if type(array).__name__ == "AsyncCollectiveTensor" else array  # type: ignore[attr-defined]
     elif isinstance(array, np.ndarray):

@@ -186,6 +186,9 @@ class Communicator(Core):
         op: ReduceOp = _SUM,
         root: int = 0,
     ) -> None:
+        # A NumPy array or DLPack object has only now become an ordinary tensor.
+        if self._repeat(collective, source, destination, op, root):
+            return
         kind, factor = arguments.split_op(op, source.dtype)
         prepared = self._lookup(collective, source, destination.numel(), kind, root)
         staging.run(prepared.run, source, destination, self.rank, factor)

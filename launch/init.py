@@ -79,7 +79,7 @@ def _store_from_mpi(place: Place, timeout: float) -> Store:
     except (ImportError, RuntimeError) as error:  # the second: mpi4py found no MPI library
         raise ImportError(
             "under mpirun, flagline.init() needs mpi4py and the launcher's MPI library; "
-            f"install the `mpi` extra with: pip install 'flagline[mpi]' ({error})"
+            f"install the `mpi` extra with: pip install mpi4py ({error})"
         ) from error
     store, rank, size = mpi.store_for(module.COMM_WORLD, timeout)
     if (rank, size) != (place.rank, place.size):

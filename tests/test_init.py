@@ -188,7 +188,7 @@ def test_local_ranks_wrap_round_the_gpus(export, monkeypatch):
 def test_mpirun_without_mpi4py_names_the_extra(export, monkeypatch):
     export(MPICH)
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    with pytest.raises(ImportError, match=re.escape("pip install 'flagline[mpi]'")):
+    with pytest.raises(ImportError, match="pip install mpi4py"):
         flagline.init()
 
 

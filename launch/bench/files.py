@@ -28,7 +28,7 @@ def check_outputs(json_path: str | None, plot_path: str | None, force: bool) -> 
         if Path(plot_path).suffix.lower() not in _PLOT_SUFFIXES:
             raise UsageError(f"the plot {plot_path!r} must end in {', '.join(_PLOT_SUFFIXES)}")
         if importlib.util.find_spec("matplotlib") is None:
-            raise UsageError("--plot needs matplotlib: pip install 'flagline[plot]'")
+            raise UsageError("--plot needs matplotlib: pip install matplotlib")
 
 
 def write_json(path: str | Path, document: object, indent: int | None = 1) -> None:
