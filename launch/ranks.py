@@ -41,7 +41,8 @@ def start_ranks(
         if mps:
             # Only the ranks get these. torch's launcher starts CUDA in this process, and the daemon
             # would not quit while this process was its client.
-            clients = [f"{name}={value}" for name, value in stack.enter_context(private_mps()).items()]
+            daemon = stack.enter_context(private_mps())
+            clients = [f"{name}={value}" for name, value in daemon.items()]
             keep = [sys.executable, "-I", "-S", keeper.__file__, str(endings), str(grace)]
             command = [*keep, "env", *clients, *command]
         with environment(variables):
