@@ -12,29 +12,18 @@ from typing import Any, NamedTuple
 
 from flagline.collectives import tuning
 from flagline.collectives.sizes import SIZE_FORMS, format_size, parse_size
+from flagline.kernels.folders import default_cache_dir, parse_path, user_folder
 from flagline.kernels.protocol.tier import Tier
 
 _PREFIX = "FLAGLINE_"
 _TUNING_FILE = "FLAGLINE_TUNING_FILE"
 
 
-def _user_folder(environ: Mapping[str, str], variable: str, in_home: str) -> Path:
-    # The XDG specification says to ignore a relative path.
-    base = Path(environ.get(variable, ""))
-    if not base.is_absolute():
-        base = Path(environ.get("HOME") or os.path.expanduser("~"), in_home)
-    return base / "flagline"
-
-
-def _default_cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
-    return _user_folder(environ, "XDG_CACHE_HOME", ".cache")
-
-
 def tuning_path(environ: Mapping[str, str] = os.environ) -> Path | None:
     """Where jobs look for the tuning file, which may not exist. None if they do not look."""
     if text := environ.get(_TUNING_FILE, "").strip():
-        return None if text.lower() == "off" else _parse_path(text)
-    return _user_folder(environ, "XDG_CONFIG_HOME", ".config") / "tuning.toml"
+        return None if text.lower() == "off" else parse_path(text)
+    return user_folder(environ, "XDG_CONFIG_HOME", ".config") / "tuning.toml"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +41,7 @@ class Knobs:
     tier: Tier | None = None  # None: chosen by size
     shots: int | None = None  # None: chosen by size
     debug: bool = False
-    cache_dir: Path = dataclasses.field(default_factory=_default_cache_dir)
+    cache_dir: Path = dataclasses.field(default_factory=default_cache_dir)
     host_id: str | None = None  # replaces the identity by which ranks are grouped into hosts
     tuning_file: Path | None = None  # the file that was read
     # Its tables by group size, less the thresholds that the environment overrides.
@@ -132,10 +121,6 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
-def _parse_path(text: str) -> Path:
-    return Path(os.path.expanduser(text)).absolute()
-
-
 def _size_or(word: str) -> _Kind:
     return _Kind(
         f"{word} or {SIZE_FORMS}",
@@ -149,7 +134,7 @@ _SWITCH = _choice(
     dict.fromkeys(("0", "false", "off", "no"), False)
     | dict.fromkeys(("1", "true", "on", "yes"), True)
 )
-_FOLDER = _Kind("a folder", _parse_path)
+_FOLDER = _Kind("a folder", parse_path)
 
 _VARIABLES = {
     "FLAGLINE_LL128_AR_THRESHOLD": ("ll128_ar_threshold", _SIZE),
@@ -187,7 +172,7 @@ def read_knobs(environ: Mapping[str, str] = os.environ) -> Knobs:
         except (KeyError, ValueError):
             raise ValueError(f"{name}={text!r} is not valid: it must be {kind.allowed}") from None
     if "cache_dir" not in values:
-        values["cache_dir"] = _default_cache_dir(environ)
+        values["cache_dir"] = default_cache_dir(environ)
     path, named = tuning_path(environ), values.pop("tuning_file", None)
     if path is None or not (named or os.path.exists(path)):
         return Knobs(**values)
