@@ -1,0 +1,109 @@
+// MXFP8 in either direction or both, and the dbias partials, from one read of the input.
+//
+// A tile has 512 scales in each direction, which is exactly one tile of the swizzled layout and of
+// the padding. A block outside the tensor is all zeros and gets code 0, as padding must.
+#include "quantize/patch.cuh"
+
+namespace flagline {
+
+constexpr int kMxBlock = 32;
+constexpr int kPerLine = kTile / kMxBlock;
+
+// With 8 lanes across, a columnwise block stays inside one warp.
+constexpr int kLanesAcross = kConfig.columnwise ? 8 : 16;
+using MxTile = Tile<kLanesAcross>;
+
+// A tile's scales, in the order in which they are stored.
+struct Codes {
+  u32 word[kTile];
+
+  void set(int byte, u32 code) { reinterpret_cast<u8*>(word)[byte] = u8(code); }
+};
+
+__device__ __forceinline__ int swizzled_byte(int line, int block) {
+  return 16 * (line % 32) + 4 * (line / 32) + block;
+}
+
+// Transformer Engine's rule: a product with the reciprocal, rounded up, and 0 up to 2^-127.
+__device__ __forceinline__ u32 code_for(float amax) {
+  const float ratio = amax * (1 / kLargest);
+  return __float_as_uint(ratio) <= 0x400000 ? 0 : exponent_above(ratio);
+}
+
+// 2^(127 - code), which is subnormal for 254.
+__device__ __forceinline__ float factor_for(u32 code) {
+  return __uint_as_float(max((254 - code) << 23, 0x400000u));
+}
+
+__device__ __forceinline__ float scale_row(const MxTile& tile, const Patch& patch, int r,
+                                           Codes& codes) {
+  const u32 code = code_for(max_of_lanes<kMxBlock / kRun>(patch.runs[r].amax()));
+  const int row = tile.row + r, block = tile.column / kMxBlock;
+  const int byte = kConfig.swizzle ? swizzled_byte(row, block) : row * kPerLine + block;
+  if (tile.column % kMxBlock == 0) codes.set(byte, code);
+  return factor_for(code);
+}
+
+__device__ __forceinline__ void scale_columns(const MxTile& tile, const Patch& patch, Codes& codes,
+                                              float (&factors)[kRun]) {
+  Run most = patch.largest();
+#pragma unroll
+  for (int w = 0; w < Run::kWords; ++w) {
+#pragma unroll
+    for (int step = kLanesAcross; step < 32; step *= 2) {
+      most.word(w) = Element::larger(most.word(w), __shfl_xor_sync(kAllLanes, most.word(w), step));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const u32 code = code_for(fabsf(most[i]));
+    const int column = tile.column + i, block = tile.row / kMxBlock;
+    const int byte = kConfig.swizzle ? swizzled_byte(column, block) : block * kTile + column;
+    if (tile.row % kMxBlock == 0) codes.set(byte, code);
+    factors[i] = factor_for(code);
+  }
+}
+
+// Half of the block stores the rowwise scales and half the columnwise, a word to a thread.
+__device__ __forceinline__ void store_codes(const Job& job, const MxTile& tile,
+                                            const Codes& of_rows, const Codes& of_columns) {
+  const int i = threadIdx.x % kTile;
+  if (kConfig.rowwise && threadIdx.x < kTile) {
+    const i64 swizzled = i64(blockIdx.x) * kTile + i;
+    const i64 plain = (tile.top() + i) * tile.tiles_across + tile.across;
+    static_cast<u32*>(job.scale)[kConfig.swizzle ? swizzled : plain] = of_rows.word[i];
+  }
+  if (kConfig.columnwise && threadIdx.x >= kTile) {
+    constexpr int kWords = kTile / 4;
+    const i64 swizzled = (i64(tile.across) * tile.tiles_down + tile.down) * kTile + i;
+    const i64 line = i64(tile.down) * kPerLine + i / kWords;
+    const i64 plain = (line * tile.tiles_across + tile.across) * kWords + i % kWords;
+    u32* words = static_cast<u32*>(job.columnwise_scale);
+    words[kConfig.swizzle ? swizzled : plain] = of_columns.word[i];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) mxfp8(const Job job) {
+  __shared__ Codes of_rows, of_columns;
+  if constexpr (kConfig.dbias) admit_next_kernel();
+  const MxTile tile(job);
+  const Patch patch(job, tile.place(job));
+  float by_column[kRun];
+  if constexpr (kConfig.columnwise) scale_columns(tile, patch, of_columns, by_column);
+  // Both directions take a run in turn, so that only one run at a time is widened.
+#pragma unroll
+  for (int r = 0; r < kRuns; ++r) {
+    if constexpr (kConfig.rowwise) {
+      const float factor = scale_row(tile, patch, r, of_rows);
+      patch.store(job.data, r, [=](int) { return factor; });
+    }
+    if constexpr (kConfig.columnwise) {
+      patch.store(job.columnwise, r, [&](int i) { return by_column[i]; });
+    }
+  }
+  if constexpr (kConfig.dbias) store_partials(job, tile, patch);
+  __syncthreads();
+  store_codes(job, tile, of_rows, of_columns);
+}
+
+}  // namespace flagline
