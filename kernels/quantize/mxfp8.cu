@@ -88,6 +88,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) mxfp8(const
   if constexpr (kConfig.dbias) admit_next_kernel();
   const MxTile tile(job);
   const Patch patch(job, tile.place(job));
+  // Never taken. Without a branch here, ptxas lifts the first uses in among the loads.
+  if (job.rows < 0) return;
   float by_column[kRun];
   if constexpr (kConfig.columnwise) scale_columns(tile, patch, of_columns, by_column);
   // Both directions take a run in turn, so that only one run at a time is widened.
