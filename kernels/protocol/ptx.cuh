@@ -75,6 +75,12 @@ __device__ __forceinline__ void increment_local(u64* at) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(at) : "memory");
 }
 
+// The same value, of which the compiler can assume nothing.
+__device__ __forceinline__ u32 opaque(u32 value) {
+  asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(value));
+  return value;
+}
+
 __device__ __forceinline__ u64 now_ns() {
   u64 time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -16,11 +16,14 @@ struct Tier {
   static constexpr int kVecs = kThreadVecs;
 };
 
+// For sm_100 the compiler needs a few more registers, which many ranks do not leave.
+constexpr bool kFewRegisters = __CUDA_ARCH__ >= 1000 && kRanks > 4;
+
 // With many ranks a window is one unit, and more threads put more bytes in flight. A reducer that
 // is not inline needs too many registers for that, and gains little from a wide window.
 template <bool kInline>
 struct Tiers {
-  static constexpr int kVecs = kInline ? 16 : 1;
+  static constexpr int kVecs = !kInline ? 1 : kFewRegisters ? 8 : 16;
   static constexpr int kFencedThreads = kInline && kRanks > 4 ? 512 : 256;
   static constexpr int kFencedVecs = kVecs * 256 / kFencedThreads;
 
@@ -37,6 +40,8 @@ struct View {
   int chunk;
 
   __device__ Span share(u32 index) const {
+    // Or each share's address is worked out ahead of the loops, and held in registers throughout.
+    if constexpr (kFewRegisters) index = opaque(index);
     return Span::of(tensor + index * share_bytes, share_bytes, at, chunk);
   }
 };
