@@ -6,7 +6,7 @@ namespace flagline {
 template <class Tier>
 __device__ __forceinline__ void all_gather(const Launch& launch) {
   for_chunks<Tier, 1, true>(launch, kRanks, [&](auto steps, View source, View destination) {
-    const Span in = source.share(0);
+    const Span in = source.whole();
     Span own = destination.share(launch.rank);
     if (own.base == in.base) own.bytes = 0;
     return steps.share(in, own) &&

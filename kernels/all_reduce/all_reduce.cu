@@ -10,7 +10,7 @@ using Reducer = FLAGLINE_REDUCER;
 template <class Tier>
 __device__ __forceinline__ void one_shot(const Launch& launch) {
   for_chunks<Tier, 1, false>(launch, 1, [&](auto steps, View source, View destination) {
-    const Span in = source.share(0), out = destination.share(0);
+    const Span in = source.whole(), out = destination.whole();
     return steps.share(in) && steps.template reduce<Reducer, Route::kShared, false>(in, out);
   });
 }
@@ -20,7 +20,7 @@ template <class Tier>
 __device__ __forceinline__ void two_shot(const Launch& launch) {
   const int piece = launch.units * Tier::Link::kUnitBytes;
   for_chunks<Tier, kRanks, false>(launch, 1, [&](auto steps, View source, View destination) {
-    const Span from = source.share(0), to = destination.share(0);
+    const Span from = source.whole(), to = destination.whole();
     const auto in = [&](int rank) { return from.slice(rank * piece, piece); };
     const auto out = [&](int rank) { return to.slice(rank * piece, piece); };
     return steps.scatter(in) &&

@@ -9,8 +9,8 @@ __device__ __forceinline__ void one_shot(const Launch& launch) {
   const u32 root = launch.call.root;
   const bool is_root = launch.rank == root;
   for_chunks<Tier, 1, false>(launch, !is_root, [&](auto steps, View tensor, View) {
-    if (is_root) return steps.share(tensor.share(0)) && steps.listen(0);
-    return steps.signal() && steps.template take<Route::kShared, false>(root, tensor.share(0));
+    if (is_root) return steps.share(tensor.whole()) && steps.listen(0);
+    return steps.signal() && steps.template take<Route::kShared, false>(root, tensor.whole());
   });
 }
 
@@ -22,7 +22,7 @@ __device__ __forceinline__ void two_shot(const Launch& launch) {
   const bool is_root = launch.rank == root;
   const int bytes = launch.units * Tier::Link::kUnitBytes;
   for_chunks<Tier, kPeers, false>(launch, !is_root, [&](auto steps, View tensor, View) {
-    const Span chunk = tensor.share(0);
+    const Span chunk = tensor.whole();
     const auto piece = [&](u32 rank) {
       return chunk.slice((rank - (rank > root)) * bytes, rank == root ? 0 : bytes);
     };

@@ -39,6 +39,9 @@ struct View {
   u64 at;
   int chunk;
 
+  // Of a tensor that is not in shares.
+  __device__ Span whole() const { return Span::of(tensor, share_bytes, at, chunk); }
+
   __device__ Span share(u32 index) const {
     // Or each share's address is worked out ahead of the loops, and held in registers throughout.
     if constexpr (kFewRegisters) index = opaque(index);

@@ -11,7 +11,7 @@ __device__ __forceinline__ void reduce_scatter(const Launch& launch) {
   for_chunks<Tier, 1, true>(launch, 1, [&](auto steps, View source, View destination) {
     return steps.scatter([&](int rank) { return source.share(rank); }) &&
            steps.template reduce<Reducer, Route::kEach, false>(source.share(launch.rank),
-                                                               destination.share(0));
+                                                               destination.whole());
   });
 }
 
