@@ -30,7 +30,7 @@ __device__ __forceinline__ void two_shot(const Launch& launch) {
       return steps.scatter(piece) && steps.listen(0) && steps.signal() && steps.listen(others);
     }
     return steps.signal() && steps.template take<Route::kEach, true>(root, piece(launch.rank)) &&
-           steps.template gather<Route::kShared>(piece, others);
+           steps.template gather<Route::kShared, kFewRegisters>(piece, others);
   });
 }
 

@@ -68,17 +68,18 @@ struct Steps {
   }
 
   // Stores what each other rank r sent in the last step to piece(r). `loud` has a bit for each rank
-  // that was not quiet.
-  template <Route kRoute, class Pieces>
+  // that was not quiet. kSingly holds one peer's tile at a time, to save registers.
+  template <Route kRoute, bool kSingly = false, class Pieces>
   __device__ __forceinline__ bool gather(Pieces piece, u32 loud = kEveryRank) {
+    constexpr int kCount = kSingly ? 1 : kBatch;
     return for_windows<kRanks>([&]<class W>(W window) {
       if (!await(window, loud)) return false;
 #pragma unroll 1
-      for (int peer = 0; peer < kPeers; peer += kBatch) {
-        typename W::Tile tiles[kBatch];
+      for (int peer = 0; peer < kPeers; peer += kCount) {
+        typename W::Tile tiles[kCount];
         receive<kRoute>(window, peer, tiles, loud);
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) window.store(piece(rank_of(peer + i)), tiles[i]);
+        for (int i = 0; i < kCount; ++i) window.store(piece(rank_of(peer + i)), tiles[i]);
       }
       return true;
     });
