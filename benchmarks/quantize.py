@@ -7,16 +7,15 @@ The status is 1 if a result is wrong or a target is missed.
 
 import argparse
 import functools
-import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from single_gpu import Timer, time_copy
 
-from flagline.kernels import driver, folders
-from flagline.kernels.compiler import Source, compile_cubins
+from flagline.kernels import jit
+from flagline.kernels.compiler import Source
 from flagline.kernels.quantize import launchers, ops, reference
 from flagline.kernels.quantize.formats import E4M3, tiles
 
@@ -47,37 +46,8 @@ def cases() -> list[Case]:
     ]
 
 
-class Timer:
-    def __init__(self, rounds: int) -> None:
-        self._rounds = rounds
-        l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-        self._filler = torch.zeros(l2_bytes // 2, device="cuda")  # twice the L2
-
-    def __call__(self, work: Callable[[], Any]) -> float:
-        """Microseconds. The events are in the graph, so the time to launch it is not counted."""
-        work()
-        start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            self._filler.sum()  # a read, which leaves no dirty lines for the work to write back
-            start.record()
-            work()
-            end.record()
-        times = []
-        for _ in range(3 + self._rounds):
-            graph.replay()
-            torch.cuda.synchronize()
-            times.append(start.elapsed_time(end) * 1000)
-        return statistics.median(times[3:])
-
-
 def same_bits(got: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.equal(got.flatten().view(torch.uint8), expected.flatten().view(torch.uint8))
-
-
-def time_copy(timer: Timer, traffic: int) -> float:
-    """The faster of the driver's copy and torch's kernel, for `traffic` bytes read and written."""
-    source, target = (torch.zeros(traffic // 8, device="cuda") for _ in range(2))
-    return min(timer(lambda: target.copy_(source)), timer(lambda: torch.neg(source, out=target)))
 
 
 def run_case(case: Case, x: torch.Tensor, timer: Timer, compiled: bool) -> bool:
@@ -104,16 +74,13 @@ def run_case(case: Case, x: torch.Tensor, timer: Timer, compiled: bool) -> bool:
 
 
 def run_reduction(rows: int, columns: int, timer: Timer) -> bool:
-    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    defines = launchers.Variant("reduce_dbias", torch.bfloat16).source().defines
-    (cubin,) = compile_cubins([Source(str(PLAIN_SOURCE), defines)], arch, folders.cache_dir())
-    kernel = driver.load_kernel(0, cubin, "plain_dbias")
+    pipelined = launchers.Variant("reduce_dbias", torch.bfloat16).kernel()
+    source = Source(str(PLAIN_SOURCE), pipelined.source.defines)
+    kernel = jit.Kernel(source, "plain_dbias", pipelined.threads)
     partials = torch.randn(rows, columns, device="cuda")
     sums = partials.new_zeros(columns, dtype=torch.bfloat16)
     job = launchers.Job(input=partials.data_ptr(), data=sums.data_ptr(), rows=rows, columns=columns)
-    threads = launchers.DBIAS_THREADS
-    launcher = driver.Launcher(0, kernel, -(-columns // threads), threads, job)
-    plain = timer(lambda: launcher(torch.cuda.current_stream().cuda_stream))
+    plain = timer(lambda: jit.launch(sums.device, kernel, -(-columns // kernel.threads), job))
     ours = functools.partial(ops.reduce_dbias, partials, sums.dtype)
     expected = reference.reduce_dbias(partials, sums.dtype)
     right = same_bits(ours(), expected) and same_bits(sums, expected)

@@ -48,6 +48,7 @@ class Source:
 
     path: str
     defines: tuple[tuple[str, str], ...] = ()
+    generated: tuple[tuple[str, str], ...] = ()  # headers that Python wrote: name and text
 
 
 class CompileError(RuntimeError):
@@ -113,7 +114,7 @@ def _load_units(sources: Sequence[Source], arch: str) -> list[_Unit]:
         _Unit(
             source.path,
             (_ROOT / source.path).read_bytes(),
-            headers,
+            headers | {name: text.encode() for name, text in source.generated},
             (*flags, *(f"-D{name}={value}" for name, value in source.defines)),
         )
         for source in sources

@@ -50,11 +50,14 @@ def _module(device: int, cubin: bytes) -> Any:
     return call("cuModuleLoadData", cubin)
 
 
-def load_kernel(device: int, cubin: bytes, name: str) -> Any:
+def load_kernel(device: int, cubin: bytes, name: str, shared_bytes: int = 0) -> Any:
     """Load it now. The driver's lazy load could wait behind a kernel that is waiting for it."""
     with on_device(device):
         kernel = call("cuModuleGetFunction", _module(device, cubin), name.encode())
         call("cuFuncLoad", kernel)
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", kernel, limit, shared_bytes)
         return kernel
 
 
@@ -73,6 +76,7 @@ class Launcher:
         threads: int,
         parameter: ctypes.Structure,
         early: bool = False,
+        shared_bytes: int = 0,
     ):
         self._parameter = parameter  # the launch reads its memory
         self._device = device
@@ -83,6 +87,7 @@ class Launcher:
         config = self._config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
         if early:
             attribute = driver.CUlaunchAttribute()
             ids = driver.CUlaunchAttributeID

@@ -1,26 +1,24 @@
 """The quantize kernels: they compile with no spills, and on a GPU give the references' bits."""
 
-import contextlib
 import itertools
 import math
-import os
-import re
-import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
+from harness.kernels import (
+    ALL_RIGHT,
+    assert_compile_cleanly,
+    assert_same_bits,
+    assert_sanitizer_is_clean,
+    guarded_outputs,
+)
 from test_quantize import E4M3, E5M2, FLOATS, spread
 
-from flagline.kernels import compiler
+from flagline.kernels import jit
 from flagline.kernels import quantize as q
 from flagline.kernels.quantize import launchers, reference
 from flagline.kernels.quantize.launchers import Variant
 
-GUARD = 512
 BOTH = (False, True)
 # Whole runs in ragged tiles; then rows that start at any alignment.
 ALIGNED = [(1, 8), (32, 32), (128, 128), (131, 392), (0, 8), (8, 0)]
@@ -42,37 +40,6 @@ def sample(rows, columns, dtype, special):
         for i, value in enumerate(SPECIAL):
             x.view(-1)[97 * i + 5 :: 4999] = value
     return x.to(dtype)
-
-
-def assert_same_bits(got, expected, what):
-    for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), f"{what}, result {index}"
-        ours = ours.to(theirs.device)
-        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[ours.itemsize]
-        wrong = ours.view(bits) != theirs.view(bits)
-        if ours.itemsize > 1:  # a NaN's payload is only defined in FP8
-            wrong &= ~(ours.isnan() & theirs.isnan())
-        assert not wrong.any(), (
-            f"{what}, result {index}: {wrong.sum()} differ, first at {wrong.nonzero()[0].tolist()}:"
-            f" {ours.view(bits)[wrong][:8].tolist()}, not {theirs.view(bits)[wrong][:8].tolist()}"
-        )
-
-
-@contextlib.contextmanager
-def guarded_outputs():
-    """New tensors start as 0xFF, which no kernel writes, between bytes that must stay so."""
-    buffers = []
-
-    def new_empty(like, shape, dtype=None):
-        shaped = torch.empty(shape, dtype=dtype or like.dtype, device="meta")
-        buffers.append(like.new_full((shaped.nbytes + 2 * GUARD,), 0xFF, dtype=torch.uint8))
-        return buffers[-1][GUARD:-GUARD].view(shaped.dtype).view(shaped.shape)
-
-    with mock.patch.object(torch.Tensor, "new_empty", new_empty):
-        yield
-    assert buffers
-    for buffer in buffers:
-        assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == 0xFF).all(), "a guard was written"
 
 
 def check(device, name, x, *options, offset=0):
@@ -136,19 +103,13 @@ def test_the_largest_variants_compile_with_no_spills(arch):
     variants = [Variant(name, *form, **on) for name, on in largest.items() for form in forms]
     variants.append(Variant("blockwise", torch.bfloat16, True, square=True, power_of_two=True))
     variants += [Variant(name, torch.bfloat16, True) for name in ("amax", "reduce_dbias")]
-    with ThreadPoolExecutor() as pool:
-        built = pool.map(lambda each: compiler.compile_with_log(each.source(), arch), variants)
-    for variant, (_, log) in zip(variants, built, strict=True):
-        report = rf"properties for {variant.name}\n.* 0 bytes stack frame, 0 bytes spill stores"
-        assert re.search(report, log), f"{variant}\n{log}"
-        assert "warning" not in log
+    assert_compile_cleanly([variant.kernel() for variant in variants], arch)
 
 
 def test_an_older_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    monkeypatch.setattr(jit, "gpu", lambda device: jit.Gpu("A100", (8, 0), 108))
     with pytest.raises(RuntimeError, match=r"A100 has compute capability 8\.0.* 8\.9 or newer"):
-        launchers._kernel(0, Variant("amax", torch.float32))
+        launchers.reduce_dbias(torch.ones(1, 1), torch.float32)
 
 
 def match_references(world, dtype):
@@ -246,21 +207,11 @@ def test_on_a_gpu(ranks, case):
 @pytest.mark.cuda
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_is_clean(tool):
-    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    assert sanitizer, "compute-sanitizer is neither on PATH nor under CUDA_HOME"
-    command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-    # Without its cache torch allocates each tensor by itself, so memcheck knows where it ends.
-    environ = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(
-        [*command, sys.executable, __file__], env=environ, capture_output=True, timeout=240
-    )
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()[:5000]
-    assert b"all results are right" in done.stdout
+    assert_sanitizer_is_clean(tool, __file__)
 
 
 if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float32):
         check_calls("cuda", FEW_CALLS, dtype, [(131, 392), (259, 131)])
     check_reductions("cuda", [(161, 65)])
-    print("all results are right")
+    print(ALL_RIGHT)

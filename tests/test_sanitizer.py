@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 import torch
 from harness.cases import MIB, forms
 from harness.collectives import EVEN, UNEVEN, invoke, ragged_splits, result_of
+from harness.kernels import find_sanitizer
 from harness.reference import difference, make_inputs, reduce
 from harness.world import World
 
@@ -69,9 +69,7 @@ def run_rank(rank, store_path):
 @pytest.mark.sanitizer
 @pytest.mark.cuda
 def test_memcheck_is_clean(tmp_path):
-    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    assert sanitizer, "compute-sanitizer is neither on PATH nor under CUDA_HOME"
+    sanitizer = find_sanitizer()
     # Without its cache torch allocates each tensor by itself, so memcheck knows where it ends.
     environ = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sanitizer, "--tool", "memcheck", "--error-exitcode", "1"]

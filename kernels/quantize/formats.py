@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,13 @@ TILE = 128  # the side of a DeepSeek block and of a kernel's tile, and the rows 
 MX_BLOCK = 32
 MX_PER_TILE = TILE // MX_BLOCK
 BLOCKS = ((1, TILE), (TILE, TILE))
+
+
+def check_block(block: Sequence[int]) -> int:
+    """Returns the block's height."""
+    if not isinstance(block, (tuple, list)) or tuple(block) not in BLOCKS:
+        raise ValueError(f"block must be {BLOCKS[0]} or {BLOCKS[1]}, not {block}")
+    return int(block[0])
 
 
 def tiles(length: int) -> int:

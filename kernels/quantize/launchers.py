@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from flagline.kernels import driver, folders
-from flagline.kernels.compiler import Source, compile_cubins
+from flagline.kernels import jit
+from flagline.kernels.compiler import Source
 from flagline.kernels.quantize import outputs
 from flagline.kernels.quantize.formats import E5M2, TILE, tiles
 
@@ -18,7 +17,6 @@ THREADS = 256
 DBIAS_THREADS = 64
 _RUN = 8  # the elements of one access
 _LEAST_CAPABILITY = (8, 9)  # the first that converts to FP8
-_MOST_BLOCKS = 2**31 - 1
 _ELEMENTS = {torch.float32: "Float32", torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
@@ -54,57 +52,30 @@ class Variant(NamedTuple):
     square: bool = False
     power_of_two: bool = False
 
-    def source(self) -> Source:
+    def kernel(self) -> jit.Kernel:
         flags = zip(self._fields[2:], self[2:], strict=True)
         config = ",".join(f".{name}=true" for name, value in flags if value)
         defines = ("FLAGLINE_ELEMENT", _ELEMENTS[self.element]), ("FLAGLINE_CONFIG", config)
-        return Source(f"quantize/{self.name}.cu", defines)
-
-
-@functools.cache
-def _capability(device: int) -> tuple[int, int]:
-    major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) < _LEAST_CAPABILITY:
-        raise RuntimeError(
-            f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}; "
-            "Flagline's quantizers need 8.9 or newer"
-        )
-    return major, minor
-
-
-@functools.cache
-def _kernel(device: int, variant: Variant) -> Any:
-    major, minor = _capability(device)
-    (cubin,) = compile_cubins([variant.source()], f"sm_{major}{minor}", folders.cache_dir())
-    return driver.load_kernel(device, cubin, variant.name)
-
-
-def _enqueue(
-    device: int, variant: Variant, blocks: int, threads: int, job: Job, early: bool
-) -> None:
-    early = early and _capability(device) >= (9, 0)
-    launcher = driver.Launcher(device, _kernel(device, variant), blocks, threads, job, early)
-    # The default stream's handle is 0 on every device, so the current device decides which it is.
-    with torch.cuda.device(device):
-        launcher(torch.cuda.current_stream(device).cuda_stream)
+        threads = DBIAS_THREADS if self.name == "reduce_dbias" else THREADS
+        return jit.Kernel(Source(f"quantize/{self.name}.cu", defines), self.name, threads)
 
 
 def _launch(
     variant: Variant,
     blocks: int,
     x: Tensor,
-    threads: int = THREADS,
     early: bool = False,
     **pointers: Tensor | None,
 ) -> None:
-    if blocks > _MOST_BLOCKS:
+    jit.require(x.device, "quantizing", _LEAST_CAPABILITY)
+    if blocks > jit.MOST_BLOCKS:
         raise ValueError(
-            f"shape {list(x.shape)} needs {blocks} blocks, and a launch has {_MOST_BLOCKS} at most"
+            f"shape {list(x.shape)} needs {blocks} blocks; a launch has {jit.MOST_BLOCKS} at most"
         )
     if blocks:
         addresses = {name: at.data_ptr() for name, at in pointers.items() if at is not None}
         job = Job(input=x.data_ptr(), rows=x.shape[-2], columns=x.shape[-1], **addresses)
-        _enqueue(x.get_device(), variant, blocks, threads, job, early)
+        jit.launch(x.device, variant.kernel(), blocks, job, early)
 
 
 def _aligned(x: Tensor, row_length: int) -> bool:
@@ -125,7 +96,7 @@ def _reduce(partials: Tensor, sums: Tensor, early: bool) -> None:
     could hold the SMs that its peer on the same GPU needs.
     """
     blocks = -(-partials.shape[1] // DBIAS_THREADS)
-    _launch(Variant("reduce_dbias", sums.dtype), blocks, partials, DBIAS_THREADS, early, data=sums)
+    _launch(Variant("reduce_dbias", sums.dtype), blocks, partials, early, data=sums)
 
 
 def blockwise(x: Tensor, height: int, power_of_two: bool) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,6 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from flagline.kernels.quantize.formats import BLOCKS
-
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
     if dtype not in allowed:
@@ -26,13 +24,6 @@ def check_tensor(name: str, x: Tensor, allowed: Collection[torch.dtype], dims: i
         raise ValueError(f"{name} must be on the CPU or a CUDA device, not {x.device}")
     if x.dim() < dims:
         raise ValueError(f"{name} must have {dims} or more dimensions, not shape {list(x.shape)}")
-
-
-def check_block(block: Sequence[int]) -> int:
-    """Returns the block's height."""
-    if not isinstance(block, (tuple, list)) or tuple(block) not in BLOCKS:
-        raise ValueError(f"block must be {BLOCKS[0]} or {BLOCKS[1]}, not {block}")
-    return int(block[0])
 
 
 def check_scale(

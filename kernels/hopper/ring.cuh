@@ -1,0 +1,75 @@
+// A ring of stages in shared memory, which producers fill and consumers empty, in the same order.
+//
+// A stage's `full` barrier completes a phase once for each lap, when the producers have arrived and
+// their loads have landed. Its `empty` barrier completes one when every consumer has released it.
+// A producer waits for the release of the lap before, so neither side gets two phases ahead of the
+// other, and one bit of parity tells the phases apart.
+#pragma once
+
+#include "hopper/ptx.cuh"
+
+namespace flagline {
+
+// Only threads of this cluster are ever waited for, so a wait of many seconds is a fault in the
+// kernel, and ends the launch with an error. Ticks are counted, not subtracted, so that a kernel
+// which was suspended for long does not fail when it resumes.
+__device__ __forceinline__ void wait(Barrier& barrier, u32 parity) {
+  if (try_wait(barrier, parity)) return;
+  for (u32 seen = 0, ticks = 0; !try_wait(barrier, parity);) {
+    const u32 now = coarse_time();
+    ticks += now != seen;
+    seen = now;
+    if (ticks > 4) __trap();
+  }
+}
+
+template <int kStages>
+struct Ring {
+  // A thread's place in the ring.
+  struct Cursor {
+    u32 stage = 0;
+    u32 parity = 0;
+
+    __device__ void advance() {
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+  };
+
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  // By one thread, before the block or cluster syncs.
+  __device__ void init(u32 arrivals_to_fill, u32 arrivals_to_empty) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      init_barrier(full[stage], arrivals_to_fill);
+      init_barrier(empty[stage], arrivals_to_empty);
+    }
+    fence_barrier_init();
+  }
+
+  __device__ __forceinline__ void await_full(Cursor at) { wait(full[at.stage], at.parity); }
+
+  // On the first lap this names the phase before the first, which counts as over.
+  __device__ __forceinline__ void await_empty(Cursor at) { wait(empty[at.stage], at.parity ^ 1); }
+
+  // One arrival from a whole warp, in each block of its cluster.
+  template <int kCluster = 1>
+  __device__ __forceinline__ void release(Cursor at) {
+    __syncwarp();
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (kCluster == 1) {
+      if (lane == 0) arrive(empty[at.stage]);
+    } else {
+      if (lane < kCluster) arrive_in_block(empty[at.stage], lane);
+    }
+  }
+
+  // A block must outlive the releases that other blocks send it.
+  __device__ __forceinline__ void await_all_empty(Cursor at) {
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage, at.advance()) await_empty(at);
+  }
+};
+
+}  // namespace flagline
