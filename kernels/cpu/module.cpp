@@ -90,6 +90,7 @@ bool dispatch(Exchange& exchange, const Request& request) {
   switch (request.call.collective) {
     case Collective::kBarrier: return barrier(exchange);
     case Collective::kAllReduce:
+    case Collective::kAllReduceRmsnorm:
     case Collective::kReduce:
       return request.two_shot ? all_reduce_two_shot(exchange, request.kernel, buffers)
                               : all_reduce_one_shot(exchange, request.kernel, buffers);

@@ -106,6 +106,7 @@ bool parse_run(const Group& group, const InstructionSet& instructions, PyObject*
   switch (call.collective) {
     case Collective::kBarrier: return true;
     case Collective::kAllReduce:
+    case Collective::kAllReduceRmsnorm:  // only its sum
     case Collective::kReduce:
     case Collective::kReduceScatter:
       request.kernel = instructions.find_kernel(call.dtype, call.op);
@@ -115,8 +116,8 @@ bool parse_run(const Group& group, const InstructionSet& instructions, PyObject*
     case Collective::kBroadcast:
     case Collective::kAllToAll: break;
     default:
-      return refuse("collective is %d; run() takes 0 to %d", int(call.collective),
-                    int(Collective::kReduce));
+      return refuse("collective is %d; run() takes 0 to %d and %d", int(call.collective),
+                    int(Collective::kReduce), int(Collective::kAllReduceRmsnorm));
   }
   return check_count(call) && check_buffers(group, src, dst, request);
 }
@@ -155,9 +156,9 @@ bool parse_exchange(const Group& group, PyObject* const* args, Request& request)
     return false;
   }
   const Collective collective = request.call.collective;
-  if (collective < Collective::kAllToAllUneven || collective > Collective::kScatter) {
+  if (collective < Collective::kAllToAllUneven || collective > Collective::kCombine) {
     return refuse("collective is %d; exchange() takes %d to %d", int(collective),
-                  int(Collective::kAllToAllUneven), int(Collective::kScatter));
+                  int(Collective::kAllToAllUneven), int(Collective::kCombine));
   }
   for (int from = 0; from < group.size; ++from) {
     const Span& receive = routes.receives[from];

@@ -12,11 +12,12 @@ using i64 = long long;
 
 constexpr int kMaxRanks = 8;
 
-// kReduce runs as an all-reduce. The last four run as an exchange, in which each pair of ranks has
-// a size of its own and `count` is 0.
+// kReduce runs as an all-reduce. kAllToAllUneven to kCombine are exchanges, in which each pair of
+// ranks has a size of its own and `count` is 0.
 enum class Collective : u8 {
   kAllReduce, kBarrier, kReduceScatter, kAllGather, kBroadcast, kAllToAll, kReduce,
-  kAllToAllUneven, kAllGatherUneven, kGather, kScatter
+  kAllToAllUneven, kAllGatherUneven, kGather, kScatter, kDispatch, kCombine,
+  kAllReduceRmsnorm
 };
 
 // Codes past kBool name types that can be moved but not reduced.

@@ -26,10 +26,13 @@ class Collective(enum.IntEnum):
     ALL_GATHER_UNEVEN = 8
     GATHER = 9
     SCATTER = 10
+    DISPATCH = 11
+    COMBINE = 12
+    ALL_REDUCE_RMSNORM = 13
 
     @property
     def reduces(self) -> bool:
-        return self in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER, Collective.REDUCE)
+        return self.name in ("ALL_REDUCE", "REDUCE_SCATTER", "REDUCE", "ALL_REDUCE_RMSNORM")
 
     @property
     def has_root(self) -> bool:
@@ -43,7 +46,7 @@ class Collective(enum.IntEnum):
     @property
     def is_exchange(self) -> bool:
         """Whether each pair of ranks has a size of its own."""
-        return self >= Collective.ALL_TO_ALL_UNEVEN
+        return Collective.ALL_TO_ALL_UNEVEN <= self <= Collective.COMBINE
 
 
 class Op(enum.IntEnum):
