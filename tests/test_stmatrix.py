@@ -1,6 +1,7 @@
 """Every schedule's emitted C++, run on the host against a model of wgmma's sums and of stmatrix."""
 
 import itertools
+import runpy
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -203,3 +204,9 @@ def test_an_illegal_schedule_is_refused(options, error, message):
 def test_a_name_must_be_an_identifier():
     with pytest.raises(ValueError, match="identifier, not 'a tile'"):
         Schedule().emit("a tile")
+
+
+def test_the_picture_is_current():
+    docs = Path(__file__).parent.parent / "docs"
+    drawn = runpy.run_path(str(docs / "draw_stmatrix.py"))["draw"]()
+    assert (docs / "stmatrix.svg").read_text() == drawn, "run python docs/draw_stmatrix.py"
