@@ -11,15 +11,16 @@
 namespace flagline {
 
 // Only threads of this cluster are ever waited for, so a wait of many seconds is a fault in the
-// kernel, and ends the launch with an error. Ticks are counted, not subtracted, so that a kernel
-// which was suspended for long does not fail when it resumes.
+// kernel, and ends the launch with an illegal address. Ticks are counted, not subtracted, so that a
+// kernel which was suspended for long does not fail when it resumes.
 __device__ __forceinline__ void wait(Barrier& barrier, u32 parity) {
   if (try_wait(barrier, parity)) return;
   for (u32 seen = 0, ticks = 0; !try_wait(barrier, parity);) {
     const u32 now = coarse_time();
     ticks += now != seen;
     seen = now;
-    if (ticks > 4) __trap();
+    // Not a trap: with one, ptxas keeps to the registers of the launch, whatever setmaxnreg gives.
+    if (ticks > 4) store_relaxed(nullptr, 0);
   }
 }
 
