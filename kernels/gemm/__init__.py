@@ -1,0 +1,1 @@
+"""The grouped FP8 GEMM with block scales, for sm_90a."""

@@ -1,0 +1,104 @@
+// The GEMM's one parameter, which launchers.py mirrors, and the pieces that it is cut into.
+//
+// A step is 128 of K, and a block is 128 rows of b, which are 128 columns of the product.
+//
+// An epilogue says what becomes of the sums. It has:
+//   kPaired   whether an output block is combine(first, second) of two blocks of b, which lie half
+//             of b apart;
+//   write<kRows>(job, place, read)   by which one warp stores up to kRows rows of an output block.
+//             read(row, chunk) gives 8 of a row's values, rounded to bf16.
+#pragma once
+
+#include "hopper/ring.cuh"
+
+namespace flagline {
+
+constexpr int kSide = 128;  // of a step and of a block
+constexpr int kBlockBytes = kSide * kSide;
+constexpr int kCluster = FLAGLINE_CLUSTER;
+
+struct Job {
+  TensorMap a;        // [M, K]
+  TensorMap b;        // [experts, N, K]
+  TensorMap out_map;  // only for BlockWriteBack
+  const float* a_scale;
+  const float* b_scale;  // contiguous
+  const u8* offsets;     // null gives every row to expert 0
+  u8* out;
+  float* out_scale;
+  i64 a_scale_strides[2];
+  i64 out_scale_strides[2];
+  i64 out_row_bytes;
+  int offset_bytes;
+  int experts;
+  int rows;
+  int columns;  // of the output
+  int steps;
+
+  __device__ int out_blocks() const { return u32(columns + kSide - 1) / kSide; }
+};
+static_assert(sizeof(Job) == 512);
+
+// The work of one thread block for all of K.
+struct alignas(16) Tile {
+  int row;
+  int rows;    // 0 for a thread block that only keeps its cluster company
+  int block;   // the first of the output's
+  int expert;  // negative once there are no more tiles
+};
+
+// Rows of one output block. `rows` may be more than a warp takes, or less than 1.
+struct Place {
+  int row;
+  int rows;
+  int block;
+
+  __device__ Place after(int skipped) const { return {row + skipped, rows - skipped, block}; }
+};
+
+// The sizes of a form's tiles, and its shared memory.
+template <int kTileRows, int kTileSlots, bool kPairedSlots, int kStagingBytes>
+struct Workspace {
+  static constexpr int kRows = kTileRows;
+  static constexpr int kSlots = kTileSlots;  // for blocks of b, in a stage
+  static constexpr bool kPaired = kPairedSlots;
+  static constexpr int kOutBlocks = kPaired ? 1 : kSlots;
+
+  // Both have the 128-byte swizzle.
+  struct Stage {
+    u8 a[kRows * kSide];
+    u8 b[kSlots][kBlockBytes];
+  };
+  static constexpr int kStages = (kMostSharedBytes - kStagingBytes) /
+                                 (sizeof(Stage) + kRows * 4 + sizeof(Tile) + sizeof(Ring<1>));
+  using Cursor = typename Ring<kStages>::Cursor;
+
+  Stage stages[kStages];
+  u8 staging[kStagingBytes];
+  float a_scales[kStages][kRows];
+  Tile tiles[kStages];  // in the stage of a tile's first step
+  Ring<kStages> ring;
+
+  // How many slots a tile fills: fewer at the end of N.
+  static __device__ int slots(const Job& job, const Tile& tile) {
+    return kPaired ? kSlots : min(kSlots, job.out_blocks() - tile.block);
+  }
+
+  // The block of b in a slot.
+  static __device__ int block(const Job& job, const Tile& tile, int slot) {
+    return tile.block + slot * (kPaired ? job.out_blocks() : 1);
+  }
+
+  // Where that block's scales begin in job.b_scale.
+  static __device__ u32 first_scale(const Job& job, const Tile& tile, int slot) {
+    const int blocks = job.out_blocks() * (kPaired ? 2 : 1);
+    return (tile.expert * blocks + block(job, tile, slot)) * job.steps;
+  }
+};
+
+// A swizzled tile of rows that are one step long, as wgmma reads it.
+__device__ __forceinline__ Operand step_operand(const u8* rows) {
+  return Operand::at(shared_address(rows), Swizzle::k128, 0, 8 * kSide);
+}
+
+}  // namespace flagline

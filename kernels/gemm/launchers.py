@@ -1,0 +1,185 @@
+"""Chooses the GEMM's form and launches it. One kernel serves every shape."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagline.kernels import jit
+from flagline.kernels.compiler import Source
+from flagline.kernels.hopper import tensor_map
+from flagline.kernels.hopper.stmatrix import Schedule
+from flagline.kernels.hopper.tensor_map import TensorMap
+from flagline.kernels.quantize.formats import TILE, tiles
+
+# Rows, columns and tiles are counted in 32 bits, and a count may run a little past its end.
+_MOST = 2**31 - 2**16
+
+
+class Job(ctypes.Structure):
+    """Mirrors job.cuh."""
+
+    _fields_ = (
+        ("a", TensorMap),
+        ("b", TensorMap),
+        ("out_map", TensorMap),
+        ("a_scale", ctypes.c_void_p),
+        ("b_scale", ctypes.c_void_p),
+        ("offsets", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("out_scale", ctypes.c_void_p),
+        ("a_scale_strides", ctypes.c_int64 * 2),
+        ("out_scale_strides", ctypes.c_int64 * 2),
+        ("out_row_bytes", ctypes.c_int64),
+        ("offset_bytes", ctypes.c_int32),
+        ("experts", ctypes.c_int32),
+        ("rows", ctypes.c_int32),
+        ("columns", ctypes.c_int32),
+        ("steps", ctypes.c_int32),
+        ("unused", ctypes.c_int32 * 7),
+    )
+
+
+class Form(NamedTuple):
+    """Mirrors wide.cuh or narrow.cuh."""
+
+    name: str
+    threads: int
+    tile_rows: int
+    tile_blocks: int  # of 128 columns, unless the epilogue pairs them
+    box_rows: int
+    schedule: Schedule
+
+
+WIDE = Form("Wide", 384, 128, 2, 64, Schedule(64, TILE, 4, False, 128))
+NARROW = Form("Narrow", 160, 32, 1, 32, Schedule(64, 32, 4, True, 128))
+
+
+class Plan(NamedTuple):
+    """Every plan gives the same bits. The last two settings are for the wide form."""
+
+    form: Form
+    cluster: int = 1  # 2 blocks share their loads of b
+    tma_store: bool = False  # the block-wide write-back, for the plain epilogue
+
+
+_CHOICES = Plan(NARROW), Plan(WIDE), Plan(WIDE, cluster=2)
+
+
+def choose(expected_rows: int, experts: int) -> Plan:
+    """Blocks can share b only where an expert has more than one tile of rows."""
+    each = expected_rows / experts
+    return _CHOICES[(each > NARROW.tile_rows) + (each > WIDE.tile_rows)]
+
+
+@functools.cache
+def kernel(name: str, plan: Plan) -> jit.Kernel:
+    """`name` is an epilogue's file and entry point: "plain" or "swiglu"."""
+    defines = (
+        ("FLAGLINE_FORM", plan.form.name),
+        ("FLAGLINE_CLUSTER", str(plan.cluster)),
+        ("FLAGLINE_WRITE_BACK", "BlockWriteBack" if plan.tma_store else "WarpWriteBack"),
+    )
+    schedules = tuple(
+        (f"gemm/{form.name.lower()}_schedule.h", form.schedule.emit(f"{form.name}Schedule"))
+        for form in (WIDE, NARROW)
+    )
+    source = Source(f"gemm/{name}.cu", defines, schedules)
+    return jit.Kernel(source, f"gemm_{name}", plan.form.threads, jit.MOST_SHARED_BYTES, True)
+
+
+def prepare(device: torch.device, names: tuple[str, ...] = ("plain", "swiglu")) -> None:
+    """Loads every form at once, so that a new row count compiles nothing."""
+    jit.require_hopper(device, "the FP8 GEMM")
+    jit.load(device, [kernel(name, plan) for name in names for plan in _CHOICES])
+
+
+def _mappable(x: Tensor) -> Tensor:
+    return x if tensor_map.is_mappable(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _launch(
+    name: str,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    offsets: Tensor | None,
+    out: Tensor,
+    out_scale: Tensor | None,
+    early: bool,
+    plan: Plan,
+) -> None:
+    a, a_scale, b, b_scale = inputs
+    prepare(a.device, (name,))
+    (rows, columns), experts, form = out.shape, b.shape[0], plan.form
+    if rows == 0:
+        return
+    # Each expert may end in a tile that is not full.
+    down = min(rows, (rows + experts * (form.tile_rows - 1)) // form.tile_rows)
+    most_tiles = down * -(-tiles(columns) // (form.tile_blocks if out_scale is None else 1))
+    if max(rows, most_tiles, *b.shape, b_scale.numel()) > _MOST:
+        raise ValueError(
+            f"a of shape {list(a.shape)} and b of shape {list(b.shape)} are too large: each size, "
+            f"the number of tiles ({most_tiles}) and of b's scales may be {_MOST} at most"
+        )
+    if not tensor_map.is_mappable(out):
+        raise ValueError(
+            f"each row of out must start on a multiple of {tensor_map.ALIGNMENT} bytes, but it is "
+            f"at {out.data_ptr():#x} with strides {list(out.stride())}"
+        )
+    a, b, b_scale = _mappable(a), _mappable(b), b_scale.contiguous()
+    job = Job(
+        a=tensor_map.describe(a, form.box_rows),
+        b=tensor_map.describe(b, TILE),
+        a_scale=a_scale.data_ptr(),
+        b_scale=b_scale.data_ptr(),
+        out=out.data_ptr(),
+        a_scale_strides=a_scale.stride(),
+        out_row_bytes=out.stride(0) * out.itemsize,
+        experts=experts,
+        rows=rows,
+        columns=columns,
+        steps=a_scale.shape[1],
+    )
+    if offsets is not None:
+        offsets = offsets.contiguous()
+        job.offsets, job.offset_bytes = offsets.data_ptr(), offsets.itemsize
+    if out_scale is not None:
+        job.out_scale, job.out_scale_strides = out_scale.data_ptr(), out_scale.stride()
+    if plan.tma_store:
+        job.out_map = tensor_map.describe(out, form.box_rows)
+    clusters = min(-(-most_tiles // plan.cluster), jit.gpu(a.device).sms // plan.cluster)
+    jit.launch(a.device, kernel(name, plan), clusters * plan.cluster, job, early)
+
+
+def gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    offsets: Tensor | None,
+    out: Tensor,
+    expected_rows: int = 0,
+    early: bool = False,
+    plan: Plan | None = None,
+) -> None:
+    plan = plan or choose(expected_rows, b.shape[0])
+    _launch("plain", (a, a_scale, b, b_scale), offsets, out, None, early, plan)
+
+
+def gemm_swiglu(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    offsets: Tensor | None,
+    out: Tensor,
+    out_scale: Tensor,
+    expected_rows: int = 0,
+    early: bool = False,
+    plan: Plan | None = None,
+) -> None:
+    plan = plan or choose(expected_rows, b.shape[0])
+    _launch("swiglu", (a, a_scale, b, b_scale), offsets, out, out_scale, early, plan)

@@ -1,0 +1,27 @@
+"""The GEMM's operators. They write only the rows inside `offsets`, and return nothing.
+
+b is [experts, N, K], and `offsets` of None gives every row to one expert. `expected_rows` is a
+guess at the rows inside `offsets`, and only picks the form. With `early`, the kernel's blocks take
+whole SMs as soon as the kernel before it admits them.
+
+For gemm_swiglu, b has I gate rows and then I up rows, with I a multiple of 128. `out` and
+`out_scale` get quantize_blockwise of silu(gate) * up, which is rounded to bf16 first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flagline.kernels import operators
+from flagline.kernels.gemm import launchers, reference
+
+
+def _define(name: str, outputs: str) -> Any:
+    inputs = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? offsets"
+    schema = f"({inputs}, {outputs}, SymInt expected_rows, bool early) -> ()"
+    cpu, cuda = getattr(reference, name), getattr(launchers, name)
+    return operators.define(name, schema, cpu, cuda, lambda *arguments: None)
+
+
+gemm = _define("gemm", "Tensor(a!) out")
+gemm_swiglu = _define("gemm_swiglu", "Tensor(a!) out, Tensor(b!) out_scale")
