@@ -70,10 +70,14 @@ class Plan(NamedTuple):
 _CHOICES = Plan(NARROW), Plan(WIDE), Plan(WIDE, cluster=2)
 
 
-def choose(expected_rows: int, experts: int) -> Plan:
-    """Blocks can share b only where an expert has more than one tile of rows."""
-    each = expected_rows / experts
-    return _CHOICES[(each > NARROW.tile_rows) + (each > WIDE.tile_rows)]
+def choose(expected_rows: int, experts: int, columns: int, sms: int) -> Plan:
+    """Narrow tiles also serve a product so small that each of them has an SM to itself."""
+    each = -(-expected_rows // experts)
+    down = -(-each // NARROW.tile_rows)
+    if down <= 1 or experts * down * tiles(columns) <= sms:
+        return Plan(NARROW)
+    # Blocks can share b only where an expert has more than one tile of rows.
+    return Plan(WIDE, cluster=2 if each > WIDE.tile_rows else 1)
 
 
 @functools.cache
@@ -108,14 +112,17 @@ def _launch(
     offsets: Tensor | None,
     out: Tensor,
     out_scale: Tensor | None,
+    expected_rows: int,
     early: bool,
-    plan: Plan,
+    plan: Plan | None,
 ) -> None:
     a, a_scale, b, b_scale = inputs
     prepare(a.device, (name,))
-    (rows, columns), experts, form = out.shape, b.shape[0], plan.form
+    (rows, columns), experts, sms = out.shape, b.shape[0], jit.gpu(a.device).sms
     if rows == 0:
         return
+    plan = plan or choose(expected_rows, experts, columns, sms)
+    form = plan.form
     # Each expert may end in a tile that is not full.
     down = min(rows, (rows + experts * (form.tile_rows - 1)) // form.tile_rows)
     most_tiles = down * -(-tiles(columns) // (form.tile_blocks if out_scale is None else 1))
@@ -150,7 +157,7 @@ def _launch(
         job.out_scale, job.out_scale_strides = out_scale.data_ptr(), out_scale.stride()
     if plan.tma_store:
         job.out_map = tensor_map.describe(out, form.box_rows)
-    clusters = min(-(-most_tiles // plan.cluster), jit.gpu(a.device).sms // plan.cluster)
+    clusters = min(-(-most_tiles // plan.cluster), sms // plan.cluster)
     jit.launch(a.device, kernel(name, plan), clusters * plan.cluster, job, early)
 
 
@@ -165,8 +172,7 @@ def gemm(
     early: bool = False,
     plan: Plan | None = None,
 ) -> None:
-    plan = plan or choose(expected_rows, b.shape[0])
-    _launch("plain", (a, a_scale, b, b_scale), offsets, out, None, early, plan)
+    _launch("plain", (a, a_scale, b, b_scale), offsets, out, None, expected_rows, early, plan)
 
 
 def gemm_swiglu(
@@ -181,5 +187,4 @@ def gemm_swiglu(
     early: bool = False,
     plan: Plan | None = None,
 ) -> None:
-    plan = plan or choose(expected_rows, b.shape[0])
-    _launch("swiglu", (a, a_scale, b, b_scale), offsets, out, out_scale, early, plan)
+    _launch("swiglu", (a, a_scale, b, b_scale), offsets, out, out_scale, expected_rows, early, plan)
