@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from flagline.kernels.protocol.call import Call
 
 if TYPE_CHECKING:
     from flagline.collectives.cuda_engine import CudaEngine
+
+Engine = TypeVar("Engine", bound="CudaEngine")
 
 # How long close() stays for the freeing, which may wait for peers or for another group's kernels.
 _LINGER_SECONDS = 1.0
@@ -78,6 +80,17 @@ class HostGroup:
                 f"{self._cuda.device}; a rank uses one GPU in a group"
             )
         return self._cuda
+
+    def branch(self, name: str) -> Exchange:
+        """Start-up rounds for whoever owns this group."""
+        return self._exchange.branch(name)
+
+    def adopt(self, make: Callable[..., Engine], device: torch.device, call: Call) -> Engine:
+        """Give a group with no CUDA calls yet an engine with other kernels, to drain and free."""
+        common = (self._board, self._knobs, self._error)
+        with self._setting_up(call):
+            self._cuda = engine = make(self._exchange.branch("cuda"), device, *common, str(call))
+        return engine
 
     def check(self, call: Call | None = None) -> None:
         if self._board.page.failed:

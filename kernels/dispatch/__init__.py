@@ -1,0 +1,1 @@
+"""Moves tokens to their experts' rows, and the weighted results back."""

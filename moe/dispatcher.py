@@ -1,0 +1,274 @@
+"""Sends tokens to the ranks of their experts as FP8, and brings the weighted results back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, Protocol, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flagline.collectives import arguments
+from flagline.collectives.communicator import Communicator
+from flagline.collectives.core import Timeout
+from flagline.collectives.host import HostGroup
+from flagline.ipc.exchange import Exchange
+from flagline.kernels.checks import check_tensor
+from flagline.kernels.dispatch import layout as limits
+from flagline.kernels.dispatch.layout import Buffers, Layout, local_experts
+from flagline.kernels.protocol.call import MAX_RANKS
+from flagline.moe.cpu_transport import CpuTransport
+
+__all__ = ["Dispatched", "Dispatcher", "local_experts"]
+
+_BF16 = (torch.bfloat16,)
+
+
+class _Transport(Protocol):
+    """Takes checked arguments. `combine` answers the last `dispatch`."""
+
+    buffers: Buffers
+
+    def dispatch(self, x: Tensor, ids: Tensor) -> None: ...
+
+    def combine(self, weights: Tensor, addend: Tensor | None) -> Tensor: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dispatched:
+    """This rank's rows, as views of the workspace that hold until the next dispatch.
+
+    Local expert e has rows `offsets[e]` to `offsets[e + 1]`, in order of rank, token and slot.
+    Later rows hold anything. The experts fill `output`, and leave it alone from combine on.
+    """
+
+    data: Tensor
+    scale: Tensor
+    offsets: Tensor
+    output: Tensor
+    _tokens: int = dataclasses.field(repr=False)
+
+
+def _parse_count(name: str, value: Any, most: int, step: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} must be an integer")
+    count = operator.index(value)
+    if not step <= count <= most or count % step:
+        multiple = f"a multiple of {step} " if step > 1 else ""
+        raise ValueError(f"{name}={count} must be {multiple}from {step} to {most}")
+    return count
+
+
+def _parse_device(device: torch.device | str | int) -> torch.device:
+    found = torch.device(device)
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if found.type != "cuda":
+        raise ValueError(f"device={device!r} must be the CPU or a CUDA device")
+    if (found.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise ValueError(f"device={device!r} is not among this process's {gpus} GPUs")
+    return torch.device("cuda", torch.cuda.current_device()) if found.index is None else found
+
+
+class Dispatcher:
+    """The workspace of expert-parallel layers, and the two calls that move tokens through it.
+
+    Making one is collective, and every rank then makes the same calls in the same order. `group`
+    and `timeout` are as for Communicator; with no process group at all there is one rank. CUDA
+    calls are queued on the current stream, never wait on the host, and replay in a graph.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        *,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        max_tokens: int,
+        device: torch.device | str | int,
+        timeout: Timeout | None = None,
+    ):
+        def settle() -> dict[str, Any]:
+            self.hidden = _parse_count("hidden", hidden, 1 << 20, limits.HIDDEN_STEP)
+            self.experts = _parse_count("experts", experts, limits.MOST_EXPERTS)
+            self.top_k = _parse_count("top_k", top_k, limits.MOST_TOP_K)
+            most_tokens = limits.MOST_ROWS // (self.size * self.top_k)
+            self.max_tokens = _parse_count("max_tokens", max_tokens, most_tokens)
+            self.device = _parse_device(device)
+            shared = ("hidden", "experts", "top_k", "max_tokens")
+            return {name: getattr(self, name) for name in shared} | {"device": self.device.type}
+
+        self.rank, self.size = 0, 1
+        self._group: Communicator | None = None
+        self._host: HostGroup | None = None
+        self._rounds: Exchange | None = None
+        self._latest: Dispatched | None = None
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._leave)
+            self._join(group, timeout)
+            self._agree(settle)
+            layout = Layout(self.size, self.hidden, self.experts, self.top_k, self.max_tokens)
+            # Buffers made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                self._transport: _Transport | None = self._connect(layout)
+            undo.pop_all()
+        self.capacity = layout.capacity
+        self.nbytes = layout.nbytes
+        self.local_experts = layout.shares[self.rank]
+
+    def _join(self, group: Any, timeout: Timeout | None) -> None:
+        if group is None and not dist.is_initialized():
+            if timeout is not None:
+                arguments.parse_timeout(timeout)
+            return
+        joined = self._group = Communicator(group, timeout=timeout)
+        self.rank, self.size = joined.rank, joined.size
+        if not isinstance(joined._ranks, HostGroup):
+            raise ValueError(
+                f"a dispatcher needs 1 to {MAX_RANKS} ranks on one host, but this group has "
+                f"{self.size} ranks on {len(set(joined._hosts))}; make a group for each host"
+            )
+        if self.size == 1:
+            self._leave()
+        else:
+            self._host, self._rounds = joined._ranks, joined._ranks.branch("dispatcher")
+
+    def _agree(self, settle: Callable[[], dict[str, Any]]) -> None:
+        """A bad setting on one rank fails all, so that none is left waiting."""
+        if self._rounds is None:
+            settle()
+            return
+        first, *others = self._rounds.gather("making a dispatcher", settle)
+        for rank, settings in enumerate(others, 1):
+            for name, value in first.items():
+                if settings[name] != value:
+                    raise self._rounds.fail(
+                        f"a dispatcher's {name} must be the same on all ranks, but is {value} on "
+                        f"rank 0 and {settings[name]} on rank {rank}"
+                    )
+
+    def _connect(self, layout: Layout) -> _Transport:
+        if self.device.type == "cpu":
+            return CpuTransport(layout, self._group)
+        from flagline.moe.cuda_transport import CudaTransport
+
+        return CudaTransport(layout, self.device, self._host)
+
+    def dispatch(self, x: Tensor, ids: Tensor) -> Dispatched:
+        """Quantize each token of `x` [tokens, hidden], and give each of its experts a row of it.
+
+        `ids` is [tokens, top_k]. An id that is -1, or otherwise out of range, names no expert.
+        Ranks may have different numbers of tokens, or none.
+        """
+        transport = self._usable()
+        self._check("x", x, _BF16, None, self.hidden)
+        tokens = len(x)
+        if tokens > self.max_tokens:
+            raise ValueError(
+                f"x has {tokens} tokens, but this dispatcher was made for max_tokens="
+                f"{self.max_tokens}; pass them in pieces, or make a larger one"
+            )
+        self._check("ids", ids, (torch.int32, torch.int64), tokens, self.top_k)
+        self._latest = None
+        transport.dispatch(x, ids)
+        rows = tokens * self.top_k if self.size == 1 else self.capacity
+        data, scale, offsets, output = transport.buffers
+        # Detached, so that a write under autograd leaves no history on the workspace.
+        self._latest = Dispatched(
+            data[:rows], scale[:rows], offsets, output[:rows].detach(), tokens
+        )
+        return self._latest
+
+    def combine(
+        self, dispatched: Dispatched, weights: Tensor, addend: Tensor | None = None
+    ) -> Tensor:
+        """For each of this rank's tokens, the sum of its rows of `output` times their weights.
+
+        The sum runs in fp32 in slot order, takes `addend` last, and is rounded once to bf16.
+        A slot with no expert is skipped, whatever its weight.
+        """
+        transport = self._usable()
+        if not isinstance(dispatched, Dispatched):
+            raise TypeError(
+                f"dispatched must be dispatch's result, not {type(dispatched).__name__}"
+            )
+        if dispatched is not self._latest:
+            raise ValueError(
+                "dispatched must be the result of this dispatcher's last dispatch: "
+                "each one overwrites the workspace"
+            )
+        tokens = dispatched._tokens
+        self._check("weights", weights, (torch.float32, torch.bfloat16), tokens, self.top_k)
+        if addend is not None:
+            self._check("addend", addend, _BF16, tokens, self.hidden)
+        return transport.combine(weights, addend)
+
+    def prepare(self, load: Callable[[], object]) -> None:
+        """Run `load` on every rank while none waits in a call, and return once all have.
+
+        It is collective, and is the place to compile and load the experts' kernels: a rank that
+        did so between dispatch and combine would spend its peers' timeout. If `load` raises on
+        one rank, this raises on all.
+        """
+
+        def run() -> None:
+            load()
+
+        self.synchronize()
+        if self._rounds is None:
+            run()
+        else:
+            self._rounds.gather("preparing a dispatcher's experts", run)
+
+    def synchronize(self) -> None:
+        """Wait for this rank's queued CUDA calls, and raise if any call has failed."""
+        self._usable().synchronize()
+        if self._group is not None:
+            self._group.synchronize()
+
+    def close(self) -> None:
+        """Wait for the queued calls and free the workspace. Graphs that hold them end with it."""
+        if self._transport is not None and self._group is None:
+            self._transport.synchronize()
+        self._transport = self._latest = None
+        self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _leave(self) -> None:
+        group, self._group, self._host, self._rounds = self._group, None, None, None
+        if group is not None:
+            group.close()
+
+    def _usable(self) -> _Transport:
+        if self._transport is None:
+            raise ValueError("the dispatcher is closed")
+        if self._group is not None:
+            self._group._check_usable()
+        return self._transport
+
+    def _check(
+        self, name: str, x: Tensor, dtypes: Collection[torch.dtype], rows: int | None, columns: int
+    ) -> None:
+        check_tensor(name, x, dtypes)
+        if x.device != self.device:
+            raise ValueError(f"{name} must be on the dispatcher's {self.device}, not {x.device}")
+        if x.dim() != 2 or x.shape[1] != columns or rows not in (None, len(x)):
+            wanted = f"[{'tokens' if rows is None else rows}, {columns}]"
+            raise ValueError(f"{name} must have shape {wanted}, not {list(x.shape)}")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name} requires a gradient, but dispatch and combine are for inference; "
+                "call them under torch.no_grad() or torch.inference_mode()"
+            )
