@@ -31,14 +31,7 @@ struct Team {
       __syncwarp();
       return ok;
     } else {
-      u32 result;
-      asm volatile(
-          "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, "
-          "1, 0, p; }"
-          : "=r"(result)
-          : "r"(u32{ok}), "r"(in_block()), "n"(kSize)
-          : "memory");
-      return result;
+      return sync_and_all<kSize>(in_block(), ok);
     }
   }
 

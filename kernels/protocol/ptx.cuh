@@ -75,6 +75,19 @@ __device__ __forceinline__ void increment_local(u64* at) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], 1;" ::"l"(at) : "memory");
 }
 
+// A named barrier that also says whether `ok` held in all its threads.
+template <int kThreads>
+__device__ __forceinline__ bool sync_and_all(int barrier, bool ok) {
+  u32 result;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p; selp.u32 %0, "
+      "1, 0, p; }"
+      : "=r"(result)
+      : "r"(u32{ok}), "r"(barrier), "n"(kThreads)
+      : "memory");
+  return result;
+}
+
 // The same value, of which the compiler can assume nothing.
 __device__ __forceinline__ u32 opaque(u32 value) {
   asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(value));
