@@ -1,0 +1,72 @@
+// The host twin of kernels/protocol/ptx.cuh.
+#pragma once
+
+#include "protocol/call.h"
+
+namespace flagline {
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+struct alignas(16) Vec {
+  u32 word[4];
+};
+
+inline Vec load_vec(const u8* from) { return *reinterpret_cast<const Vec*>(from); }
+inline Vec load_vec_once(const u8* from) { return load_vec(from); }
+inline Vec load_vec_past_l1(const u8* from) { return load_vec(from); }
+inline void store_vec(u8* to, const Vec& v) { *reinterpret_cast<Vec*>(to) = v; }
+inline void store_vec_once(u8* to, const Vec& v) { store_vec(to, v); }
+
+inline Vec load_vec_relaxed(const u8* from) {
+  emulation::poll();
+  return load_vec(from);
+}
+
+inline void store_vec_relaxed(u8* to, const Vec& v) {
+  store_vec(to, v);
+  emulation::yield();
+}
+
+inline u64 load_acquire(const u64* from) {
+  emulation::poll();
+  return __atomic_load_n(emulation::aligned(from, 8), __ATOMIC_ACQUIRE);
+}
+
+inline void store_release(u64* to, u64 value) {
+  __atomic_store_n(emulation::aligned(to, 8), value, __ATOMIC_RELEASE);
+  emulation::yield();
+}
+
+inline u64 load_relaxed(const u64* from) { return load_acquire(from); }
+inline void store_relaxed(u64* to, u64 value) { store_release(to, value); }
+inline u64 exchange_local(u64* at, u64 value) { return atomicExch(at, value); }
+inline void increment_local(u64* at) { atomicAdd(at, 1); }
+
+template <int kThreads>
+bool sync_and_all(int barrier, bool ok) {
+  return emulation::sync_threads(barrier, kThreads, !ok) == 0;
+}
+
+inline u32 opaque(u32 value) { return value; }
+inline u64 now_ns() { return emulation::now_ns(); }
+inline void await_previous_kernel() { emulation::await_previous_kernel(); }
+inline void admit_next_kernel() {}
+
+inline float half_to_float(u16 bits) {
+  const u32 size = (bits & 0x7fff) << 13;
+  const float value =
+      size >> 23 == 31 ? __uint_as_float(size | 0x7f800000) : __uint_as_float(size) * 0x1p112f;
+  return bits >> 15 ? -value : value;
+}
+
+inline u32 round_to_halves(float low, float high) {
+  constexpr auto round = emulation::narrow<16, 10, 0x7c00>;
+  return round(low) | round(high) << 16;
+}
+
+inline u32 round_to_bfloats(float low, float high) {
+  constexpr auto round = emulation::narrow<16, 7, 0x7f80>;
+  return round(low) | round(high) << 16;
+}
+
+}  // namespace flagline
