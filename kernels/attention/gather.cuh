@@ -1,0 +1,167 @@
+// Brings the selected cache rows into shared memory as bf16, a tile at a time.
+//
+// Shared memory has no room to stage FP8 bytes, so they pass through the registers of one warp
+// group, which converts half a tile while the next half loads. That hides the latency of L2 only:
+// another warp group, which has time to spare, asks L2 for the rows some tiles earlier.
+#pragma once
+
+#include "attention/block.cuh"
+
+namespace flagline {
+
+constexpr int kRuns = 4;  // of 128 codes, each with its scale
+constexpr int kRopeStart = kValues + (kScaled ? kRuns * sizeof(float) : 0);
+constexpr int kRowBytes = kRopeStart + (kWidth - kValues) * (kScaled ? 2 : 1);
+
+__device__ __forceinline__ const u8* find_row(const PartialJob& job, u32 index) {
+  const u32 page = u64{index} * job.page_multiplier >> job.page_shift;
+  return job.kv + (i64(u64{index} * job.token_stride) + page * job.page_gap);
+}
+
+// Asks for a tile when the values of the one kAhead before it have been summed. The gatherer then
+// starts on the tile two ahead, so memory has at least the time of one tile to answer.
+class Prefetcher {
+ public:
+  __device__ __forceinline__ Prefetcher(const PartialJob& job, const Share& share)
+      : job_(job), share_(share) {
+    u32 indices[kAhead];
+#pragma unroll
+    for (int tile = 0; tile < kAhead; ++tile) indices[tile] = index_in(tile);
+    index_ = index_in(kAhead);
+#pragma unroll
+    for (int tile = 0; tile < kAhead; ++tile) request(indices[tile]);
+  }
+
+  __device__ __forceinline__ void after(u32 tile) {
+    request(index_);
+    index_ = index_in(tile + 1 + kAhead);
+  }
+
+ private:
+  static constexpr int kAhead = 4;
+
+  __device__ __forceinline__ u32 index_in(u32 tile) const {
+    return share_.index(tile * kTileTokens + kWarpRows * warp_in_group() + lane() % kWarpRows);
+  }
+
+  __device__ __forceinline__ void request(u32 index) const {
+    if (lane() < kWarpRows && index < job_.tokens) prefetch_to_l2(find_row(job_, index), kRowBytes);
+    __syncwarp();
+  }
+
+  const PartialJob& job_;
+  const Share& share_;
+  u32 index_;
+};
+
+// Eight codes as bf16(fp32(code) x scale). Without a scale, no bit is lost by truncating.
+__device__ __forceinline__ Vec dequantize(u32 first, u32 second, float scale) {
+  Vec values;
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    const u32 halves = e4m3_to_halves(u16((pair < 2 ? first : second) >> pair % 2 * 16));
+    const float low = half_to_float(u16(halves)), high = half_to_float(u16(halves >> 16));
+    values.word[pair] = kScaled ? round_to_bfloats(low * scale, high * scale)
+                                : __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+  }
+  return values;
+}
+
+// One lane's eighth of a cache row. Eight lanes load 128 adjacent bytes at a time.
+//
+// A run's codes fill a row of two slabs, and the same chunk of both is in the same banks. So the
+// four lanes of the second slab store their odd chunk first, and the others their even one.
+struct Piece {
+  Vec codes[kRuns];
+  Vec scales;
+  Vec rope;
+
+  static __device__ __forceinline__ bool odd_first() { return lane() / 4 % 2; }
+
+  // A masked token's row is not read, and counts as zeros.
+  static __device__ __forceinline__ Piece load(const PartialJob& job, u32 index) {
+    const bool valid = index < job.tokens;
+    const u8* row = find_row(job, index);
+    const u8* eighth = row + sizeof(Vec) * (lane() % 8);
+    Piece piece = {};
+    if constexpr (kScaled) piece.scales = load_vec_if(valid, row + kValues);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) piece.codes[run] = load_vec_if(valid, eighth + 128 * run);
+    if constexpr (kRope) {
+      const u8* from = kScaled ? eighth : row + sizeof(Vec) * (lane() % 4);
+      piece.rope = load_vec_if(valid, from + kRopeStart);
+    }
+    return piece;
+  }
+
+  // With the codes in the order in which this lane stores them.
+  __device__ __forceinline__ Piece ordered() const {
+    const auto order = [selector = odd_first() ? 0x7654 : 0x3210](const Vec& v) {
+      const auto word = [&](int i) { return __byte_perm(v.word[i], v.word[i ^ 2], selector); };
+      return Vec{word(0), word(1), word(2), word(3)};
+    };
+    return {{order(codes[0]), order(codes[1]), order(codes[2]), order(codes[3])},
+            scales,
+            kScaled ? rope : order(rope)};
+  }
+
+  __device__ __forceinline__ void store(Slab* tile, u32 token, u32 below) const {
+    const auto at = [&](Slab& slab, u32 chunk) -> Vec& {
+      return (&slab.at(token, chunk))[8 * below];
+    };
+    const u32 chunk = 2 * (lane() % 4) + odd_first();
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const float scale = __uint_as_float(scales.word[run]);
+      Slab& slab = (tile + odd_first())[2 * run];
+      at(slab, chunk) = dequantize(codes[run].word[0], codes[run].word[1], scale);
+      at(slab, chunk ^ 1) = dequantize(codes[run].word[2], codes[run].word[3], scale);
+    }
+    Slab& last = tile[kSlabs - 1];
+    if constexpr (kRope && kScaled) at(last, lane() % 8) = rope;
+    if constexpr (kRope && !kScaled) at(last, chunk) = dequantize(rope.word[0], rope.word[1], 1);
+  }
+};
+
+// The loop's shape is what ptxas keeps. It tracks all loads that cross an iteration with one
+// counter, so a use waits for every one of them: hence one batch in flight, moved out of its
+// registers before the next is issued. And the wait for the ring keeps the loads from sinking
+// below the conversions.
+__device__ __forceinline__ void gather_tiles(const PartialJob& job, const Share& share,
+                                             Shared& shared) {
+  constexpr int kBatchTokens = kTileTokens / 2, kPieceTokens = kGroupThreads / 8;
+  constexpr int kPieces = kBatchTokens / kPieceTokens;
+  const u32 token = threadIdx.x % kGroupThreads / 8;
+  u32 indices[kPieces];
+  Piece loading[kPieces];
+  const auto load_indices = [&](u32 batch) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      indices[i] = share.index(batch * kBatchTokens + i * kPieceTokens + token);
+    }
+  };
+  const auto load_batch = [&](u32 batch) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) loading[i] = Piece::load(job, indices[i]);
+    load_indices(batch + 1);
+  };
+  load_indices(0);
+  load_batch(0);
+
+  TileRing::Cursor at;
+#pragma unroll 1
+  for (u32 batch = 0; batch < 2 * share.tiles; ++batch) {
+    Piece pieces[kPieces];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = loading[i].ordered();
+    load_batch(batch + 1);
+    if (batch % 2 == 0) shared.tile_ring.await_empty(at);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      pieces[i].store(shared.tiles[at.stage], token, batch % 2 * kBatchTokens + i * kPieceTokens);
+    }
+    if (batch % 2 == 1) publish(shared.tile_ring.full[at.stage]), at.advance();
+  }
+}
+
+}  // namespace flagline

@@ -1,0 +1,68 @@
+"""How a row's tiles are split into groups, each of which is one block's work for some heads.
+
+More groups keep more SMs busy, but each pays to load q, to fill its pipeline and to have its
+partial result written and merged.
+"""
+
+from __future__ import annotations
+
+import functools
+
+# What a block costs besides its tiles, and what a second kernel costs, in the time of a tile.
+# They are worked out from the kernels' code; benchmarks/attention.py shows how well they choose.
+_BLOCK_COST = 3
+_COMBINE_COST = 1
+
+
+def _check_counts(least: int, **counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or isinstance(count, bool):
+            raise TypeError(f"{name} must be an int, not {type(count).__name__}")
+        if count < least:
+            raise ValueError(f"{name} must be {least} or more, not {count}")
+
+
+def _waves(blocks: int, slots: int) -> int:
+    return -(-blocks // slots)
+
+
+def pick_halving(tiles: int, rows: int, *, sms: int) -> int:
+    """The first of tiles, tiles // 2, ... that divides them and leaves every SM a group."""
+    size = tiles
+    while size > 1 and (tiles % size or size * sms > rows * tiles):
+        size //= 2
+    return size
+
+
+def pick_split(tiles: int, rows: int, *, head_blocks: int, sms: int, slots_per_sm: int = 2) -> int:
+    """The tiles in a group, when each of `rows` query rows has `tiles` and `head_blocks` blocks.
+
+    It is the largest divisor of `tiles`, above the halving search's, that leaves every SM a group
+    and whose blocks fill 80% of the slots in their waves. If none does, it is the halving search's.
+    """
+    _check_counts(0, rows=rows)
+    _check_counts(1, tiles=tiles, head_blocks=head_blocks, sms=sms, slots_per_sm=slots_per_sm)
+    halving = pick_halving(tiles, rows, sms=sms)
+    limit, slots = rows * tiles // sms, sms * slots_per_sm
+    for size in range(min(tiles, limit), halving, -1):
+        blocks = rows * head_blocks * (tiles // size)
+        if tiles % size == 0 and 5 * blocks >= 4 * _waves(blocks, slots) * slots:
+            return size
+    return halving
+
+
+@functools.lru_cache(maxsize=4096)
+def pick_uneven(tiles: int, blocks: int, *, slots: int, most_waves: int) -> int:
+    """The number of groups with the least modelled time, when their sizes may differ by a tile.
+
+    `blocks` is the number for one group. Of equals it takes the fewest groups, and it takes more
+    than one only if they fit in `most_waves`.
+    """
+
+    def time(groups: int) -> int:
+        longest = -(-tiles // groups)
+        combine = _COMBINE_COST if groups > 1 else 0
+        return _waves(blocks * groups, slots) * (longest + _BLOCK_COST) + combine
+
+    most = min(tiles, most_waves * slots // blocks)
+    return min(range(1, most + 1), key=time, default=1)

@@ -1,0 +1,224 @@
+"""What sparse_decode computes. Each case runs on the CPU path, emulated kernels and a GPU."""
+
+import functools
+import math
+from unittest import mock
+
+import pytest
+import torch
+from emulation import emulate, guarded, needs_compiler
+from harness.attention import (
+    NAN_BYTE,
+    VARIANTS,
+    Problem,
+    check,
+    join_rows,
+    keys_of,
+    make_problem,
+)
+from harness.kernels import assert_same_bits, guarded_outputs
+
+from flagline.kernels.attention import launchers, ops, sparse_decode
+
+
+def every_variant(device):
+    # Three tiles, so that the ring wraps, the last with three tokens.
+    for kv_format, width in VARIANTS:
+        check(make_problem(device, 1, 64, 131, kv_format, width))
+
+
+def any_heads(device):
+    # Part of a warp's 16, a whole warp and one more, a block and one more, and two blocks.
+    for heads in (1, 8, 17, 65, 128):
+        check(make_problem(device, 2, heads, 70))
+
+
+def any_top_k(device):
+    # Around half a tile and a tile, and past the distance of the prefetch.
+    for top_k in (0, 1, 31, 33, 64, 65, 400):
+        check(make_problem(device, 1, 16, top_k))
+
+
+def bad_indices_are_masked_and_never_read(device):
+    for kv_format in ("scaled", "raw"):
+        problem = make_problem(device, 3, 8, 150, kv_format)
+        around = problem.kv.new_full((302, problem.kv.shape[1]), NAN_BYTE)
+        around[2:-1] = problem.kv[1:]  # so row 0 is NaN, and so are the rows before and after
+        indices = problem.indices.clamp(min=1)
+        bad = indices.new_tensor([-1, -2, 300, 301, 2**31 - 1, -(2**31)]).repeat(25)
+        indices[0, ::3], indices[1, 64:128], indices[2] = bad[:50], bad[:64], bad
+        problem.q[2] = math.nan  # as in a row that only pads a batch
+        out, lse = results = (problem := problem._replace(kv=around[1:-1], indices=indices)).solve()
+        check(problem, results)
+        assert not out[2].any() and (lse[2] == math.inf).all()
+
+
+def wide_indices_do_not_wrap(device):
+    problem = make_problem(device, 1, 8, 70)
+    indices = problem.indices.long()
+    indices[0, :3] += indices.new_tensor([2**32, -(2**32), 2**62])
+    check(problem._replace(indices=indices))
+
+
+def an_empty_cache_gives_zeros(device):
+    problem = make_problem(device, 1, 8, 70)
+    check(problem._replace(kv=problem.kv[:0]))
+
+
+def one_valid_token_gives_its_value(device):
+    """Exactly, after a tile that is all masked, for every finite code and scales of any size."""
+    codes = torch.arange(512).to(torch.uint8).repeat(4, 1)
+    codes[codes % 128 == 127] = 0
+    scales = torch.tensor([1, 3, -7, 11]) / 9 * torch.tensor([[1e-25], [1e-3], [300], [1e25]])
+    scaled = join_rows(codes, scales, torch.ones(4, 64).bfloat16())
+    for kv_format, kv in (("scaled", scaled), ("raw", codes[:1])):
+        indices = torch.full((len(kv), 65), -1, dtype=torch.int32)
+        indices[:, 64] = torch.arange(len(kv))
+        keys = keys_of(kv, kv_format)
+        q = torch.ones(len(kv), 8, keys.shape[1]).bfloat16()
+        out, _ = Problem(q.to(device), kv.to(device), indices.to(device), 0.1, kv_format).solve()
+        assert torch.equal(out.cpu(), keys[:, None, :512].expand(-1, 8, -1)), kv_format
+
+
+def scores_may_climb_or_fall(device):
+    """Some heads move their base at every tile, some seldom, and some never."""
+    problem = make_problem(device, 1, 32, 320, tokens=320, size=1)
+    problem.kv.view(torch.bfloat16)[:, -1] = torch.linspace(-8, 8, 320)
+    problem.q[0, :, -1] = torch.linspace(-1, 1, 32) ** 3 * 400
+    problem.indices[0] = torch.arange(320)
+    check(problem._replace(scale=0.04), usual=False)
+
+
+def the_scale_may_be_zero_or_negative(device):
+    problem = make_problem(device, 1, 8, 70)
+    for scale in (0, -0.2):
+        check(problem._replace(scale=scale))
+
+
+def a_nan_spoils_only_what_depends_on_it(device):
+    for kv_format, byte in (("scaled", 5), ("scaled", slice(512, 516)), ("raw", 5)):
+        problem = make_problem(device, 2, 8, 70, kv_format)
+        problem.indices.clamp_(min=1)[0, 66] = 0
+        problem.kv[0, byte] = NAN_BYTE
+        problem.q[1, 3, 7] = math.nan
+        out, _ = results = problem.solve()
+        check(problem, results)
+        assert out.isnan().all(-1).tolist() == [[True] * 8, [head == 3 for head in range(8)]]
+
+
+def the_peers_axes_are_accepted(device):
+    problem = make_problem(device, 2, 8, 70)
+    q, kv, indices, scale, kv_format = problem
+    decode = functools.partial(sparse_decode, scale=scale, kv_format=kv_format)
+    check(problem, decode(q, kv[:, None].view(torch.float8_e4m3fn), indices[:, None]))
+    out, lse = decode(q[None], kv.view(5, 60, 1, -1).view(torch.int8), indices[None])
+    assert (out.shape, lse.shape) == ((1, 2, 8, 512), (1, 8, 2))
+    check(problem, (out[0], lse[0].T))
+
+
+def any_strides(device):
+    problem = make_problem(device, 2, 8, 70)
+    q, kv, indices = problem[:3]
+    padded = kv.new_full((100, 4, 688), NAN_BYTE)[:, :3, 16:672]  # pages of 3, and gaps after both
+    interleaved = kv.new_empty(60, 5, 656).transpose(0, 1)  # a page starts before the last ends
+    unaligned = torch.nn.functional.pad(q, (1, 0))[..., 1:]
+    heads_first = q.transpose(0, 1).contiguous().transpose(0, 1)
+    for queries, pages, chosen in (
+        (unaligned, padded, indices.T.contiguous().T),
+        (heads_first, interleaved, torch.nn.functional.pad(indices, (1, 2))[:, 1:-2]),
+    ):
+        pages.copy_(kv.view(pages.shape))
+        check(problem, problem._replace(q=queries, kv=pages, indices=chosen).solve())
+
+
+def a_cache_may_pass_4_gib(device):
+    """Only the chosen rows are ever touched, so the rest takes no memory on a CPU."""
+    problem = make_problem(device, 1, 8, 70, tokens=4)
+    places = torch.tensor([0, 3_273_604, 6_547_207, 6_547_299], device=device)
+    large = torch.empty((6_547_300, 656), dtype=torch.uint8, device=device)
+    large[places] = problem.kv
+    for kv in (large, large.view(-1, 100, 656)):
+        check(problem, problem._replace(kv=kv, indices=places[problem.indices].int()).solve())
+
+
+CASES = [
+    every_variant,
+    any_heads,
+    any_top_k,
+    bad_indices_are_masked_and_never_read,
+    wide_indices_do_not_wrap,
+    an_empty_cache_gives_zeros,
+    one_valid_token_gives_its_value,
+    scores_may_climb_or_fall,
+    the_scale_may_be_zero_or_negative,
+    a_nan_spoils_only_what_depends_on_it,
+    the_peers_axes_are_accepted,
+    any_strides,
+    a_cache_may_pass_4_gib,
+]
+
+
+def run_on_kernels(case, device, groups, place=lambda x: x):
+    """With up to that many groups, and guards around the results and the workspace."""
+
+    def launch(q, kv, indices, *options):
+        most = launchers.count_tiles(indices.shape[1])
+        with guarded_outputs():
+            return launchers.sparse_decode(
+                q, place(kv), place(indices), *options, min(groups, most)
+            )
+
+    with mock.patch.object(ops, "sparse_decode", launch):
+        case(device)
+
+
+def run_on_a_gpu(world, case):
+    case(world.device)
+    for groups in (1, 2):
+        run_on_kernels(case, world.device, groups)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpu_path(case):
+    case("cpu")
+
+
+@needs_compiler
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_emulated(case, groups):
+    def place(x):  # against an unmapped page, at one end or the other
+        small = 0 < x.nbytes < 2**30
+        return guarded(x, front=groups == 1, alignment=16 // x.itemsize) if small else x
+
+    with emulate(seed=CASES.index(case) + 100 * groups) as launches:
+        run_on_kernels(case, "cpu", groups, place)
+    assert launches
+
+
+@needs_compiler
+def test_the_order_of_warps_changes_no_bit():
+    problem = make_problem("cpu", 1, 16, 330)
+    results = []
+    for seed in range(3):
+        with emulate(seed=seed):
+            results.append(launchers.sparse_decode(*problem[:4], True, 2))
+    check(problem, results[0])
+    for again in results[1:]:
+        assert_same_bits(again, results[0], "another order")
+
+
+@needs_compiler
+@pytest.mark.parametrize("groups", [4, 5, 16, 17, 33])  # around each combine kernel's batch
+def test_top_k_2051_in_uneven_groups(groups):
+    problem = make_problem("cpu", 1, 3, 2051, tokens=3000)
+    problem.indices[0, :600] = -1  # so the first groups are empty
+    with emulate(seed=groups), guarded_outputs():
+        check(problem, launchers.sparse_decode(*problem[:4], True, groups))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu(ranks, case):
+    ranks(run_on_a_gpu, 1, case, backend=None)
