@@ -31,8 +31,6 @@ class Routing:
     `scale` then multiplies them.
     """
 
-    __module__ = "flagline.moe"
-
     experts: int
     top_k: int
     _: dataclasses.KW_ONLY

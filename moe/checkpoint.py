@@ -1,0 +1,137 @@
+"""Reads one block of a model that is saved as safetensors, in one file or in shards."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from flagline.kernels.quantize.formats import E4M3
+from flagline.kernels.routing.rule import check_count
+from flagline.moe.config import read_architecture
+from flagline.moe.keys import Block, find_block
+from flagline.moe.weights import E8M0
+
+_INDEX, _ONE_FILE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": E4M3,
+    "F8_E8M0": E8M0,
+}
+
+
+@contextlib.contextmanager
+def open_block(path: str | os.PathLike[str], layer: int) -> Iterator[Block]:
+    """`path` is the model's folder, its index, or its one file. config.json is in that folder."""
+    check_count("layer", layer, 0)
+    entry = _find_entry(Path(path))
+    config_path = entry.with_name("config.json")
+    config = _read_json(config_path)
+    try:
+        architecture = read_architecture(config)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{config_path}: {error}") from None
+    with contextlib.ExitStack() as open_files:
+        files = _Files(entry, open_files)
+        yield find_block(files, _find_prefix(files, layer), architecture)
+
+
+def _find_entry(path: Path) -> Path:
+    if not path.is_dir():
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is not a folder or a file; nothing is downloaded")
+        return path
+    for name in (_INDEX, _ONE_FILE):
+        if (path / name).is_file():
+            return path / name
+    raise FileNotFoundError(f"{path} has neither {_INDEX} nor {_ONE_FILE}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing")
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(document).__name__}")
+    return document
+
+
+def _find_prefix(files: _Files, layer: int) -> str:
+    # A model that was saved without its head has no "model." in its keys.
+    for stem in (f"model.layers.{layer}.", f"layers.{layer}."):
+        if f"{stem}mlp.gate_proj.weight" in files:
+            raise ValueError(f"layer {layer} of {files.name} is dense: it has no experts")
+        for prefix in (f"{stem}block_sparse_moe.", f"{stem}mlp."):
+            if any(key.startswith(prefix) for key in files.places):
+                return prefix
+    raise ValueError(f"{files.name} has no layer {layer}: no model.layers.{layer}.mlp.gate.weight")
+
+
+class _Slice:
+    """A tensor in a mapped file."""
+
+    def __init__(self, key: str, view: Any) -> None:
+        self._view = view
+        self.shape: list[int] = view.get_shape()
+        if view.get_dtype() not in _DTYPES:
+            raise TypeError(f"{key} must be one of {', '.join(_DTYPES)}, not {view.get_dtype()}")
+        self.dtype = _DTYPES[view.get_dtype()]
+
+    def __getitem__(self, index: Any, /) -> Tensor:
+        part: Tensor = self._view[index]
+        return part
+
+
+class _Files:
+    """A shard is opened when one of its tensors is first asked for. Layers default to `device`."""
+
+    def __init__(self, entry: Path, open_files: contextlib.ExitStack) -> None:
+        self.name = str(entry)
+        self.device = torch.device("cuda" if torch.cuda.device_count() else "cpu")
+        self._folder, self._open_files = entry.parent, open_files
+        self._shards: dict[str, Any] = {}
+        if entry.suffix != ".json":
+            self.places = dict.fromkeys(self._open(entry.name).keys(), entry.name)
+            return
+        places = _read_json(entry).get("weight_map")
+        if not isinstance(places, dict):
+            raise ValueError(f"{entry} must have a weight_map, an object of keys and their files")
+        self.places = places
+
+    def __contains__(self, key: str, /) -> bool:
+        return key in self.places
+
+    def __getitem__(self, key: str, /) -> _Slice:
+        shard = self.places[key]
+        if not isinstance(shard, str) or PurePath(shard).is_absolute() or ".." in shard.split("/"):
+            raise ValueError(f"{self.name} puts {key} in {shard!r}, not in a file of its folder")
+        if shard not in self._shards and not (self._folder / shard).is_file():
+            raise FileNotFoundError(f"{self.name} puts {key} in {shard!r}, which is missing")
+        handle = self._open(shard)
+        try:
+            view = handle.get_slice(key)
+        except SafetensorError:
+            raise ValueError(f"{self.name} puts {key} in {shard!r}, which lacks it") from None
+        return _Slice(key, view)
+
+    def _open(self, shard: str) -> Any:
+        if shard not in self._shards:
+            path = self._folder / shard
+            try:
+                handle = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+            self._shards[shard] = self._open_files.enter_context(handle)
+        return self._shards[shard]

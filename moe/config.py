@@ -1,0 +1,85 @@
+"""Reads a block's architecture from a model's configuration, and names the entry that is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from flagline.kernels.quantize.formats import TILE
+from flagline.kernels.routing.rule import Routing, check_count
+from flagline.moe.keys import Architecture
+
+MODEL_TYPES = ("qwen3_moe", "mixtral", "deepseek_v3")
+
+Config = Mapping[str, Any]
+
+
+def read_architecture(config: Config) -> Architecture:
+    """A missing size or rule is an error: a default could only be a guess at the weights."""
+    kind = _entry(config, "model_type")[1]
+    _expect(config, "model_type", *MODEL_TYPES)
+    _expect(config, "hidden_act", "silu", "swish")
+    _check_quantization(config.get("quantization_config"))
+    hidden = _count(config, "hidden_size")
+    experts = _count(config, "n_routed_experts", "num_experts", "num_local_experts")
+    top_k = _count(config, "num_experts_per_tok")
+    if top_k > experts:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but there are {experts} experts")
+    if kind == "mixtral":
+        return Architecture(Routing(experts, top_k), hidden, _count(config, "intermediate_size"))
+    intermediate = _count(config, "moe_intermediate_size")
+    renormalize = _entry(config, "norm_topk_prob")[1]
+    if not isinstance(renormalize, bool):
+        raise ValueError(f"norm_topk_prob must be true or false, not {renormalize!r}")
+    if kind == "qwen3_moe":
+        return Architecture(Routing(experts, top_k, renormalize=renormalize), hidden, intermediate)
+    _expect(config, "scoring_func", "sigmoid")
+    _expect(config, "topk_method", "noaux_tc")
+    groups, top_groups = _count(config, "n_group"), _count(config, "topk_group")
+    scale = _entry(config, "routed_scaling_factor")[1]
+    try:
+        routing = Routing(
+            experts,
+            top_k,
+            scoring="sigmoid",
+            renormalize=renormalize,
+            groups=groups,
+            top_groups=top_groups,
+            scale=scale,
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"n_group {groups}, topk_group {top_groups} and routed_scaling_factor {scale!r} "
+            f"make no routing: {error}"
+        ) from None
+    shared = check_count("n_shared_experts", _entry(config, "n_shared_experts")[1] or 0, 0)
+    return Architecture(routing, hidden, intermediate, shared * intermediate)
+
+
+def _entry(config: Config, *names: str) -> tuple[str, Any]:
+    """Versions of transformers differ in their names for one thing."""
+    found = [(name, config[name]) for name in names if name in config]
+    if not found:
+        raise ValueError(f"{' or '.join(names)} is missing")
+    if any(value != found[0][1] for _, value in found[1:]):
+        raise ValueError(" but ".join(f"{name} is {value!r}" for name, value in found))
+    return found[0]
+
+
+def _count(config: Config, *names: str) -> int:
+    return check_count(*_entry(config, *names), 1)
+
+
+def _expect(config: Config, name: str, *allowed: object) -> None:
+    if name in config and config[name] not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {config[name]!r}")
+
+
+def _check_quantization(settings: object) -> None:
+    if settings is None:
+        return
+    if not isinstance(settings, dict):
+        raise ValueError(f"quantization_config must be an object, not {settings!r}")
+    _expect(settings, "quant_method", "fp8")
+    _expect(settings, "fmt", "e4m3")
+    _expect(settings, "weight_block_size", [TILE, TILE])

@@ -1,0 +1,171 @@
+"""Experts' weights as a user has them, and as the GEMMs read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from flagline.kernels.checks import check_dtype, check_tensor
+from flagline.kernels.quantize.api import quantize_blockwise
+from flagline.kernels.quantize.formats import E4M3, FLOATS, TILE, decode_e8m0, tiles
+
+E8M0 = torch.float8_e8m0fnu
+WEIGHT_DTYPES = (*FLOATS, E4M3)
+SCALE_DTYPES = (*FLOATS, E8M0)
+
+
+class Described(Protocol):
+    """A tensor, or one in a file that has not been read."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+class Matrix(NamedTuple):
+    """Floating-point values, or E4M3 with a multiplier for each 128 x 128 block."""
+
+    data: Tensor
+    scale: Tensor | None
+
+
+Projections = tuple[Matrix, Matrix, Matrix]  # of one expert: gate, up and down
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Experts, or the like in a module or a checkpoint."""
+
+    hidden: int
+    intermediate: int
+    device: torch.device
+
+    def read(self, wanted: range, experts: int) -> Iterator[Projections]:
+        """Those of the layer's `experts`, one at a time, so that no more is in memory."""
+
+
+def check_shape(name: str, tensor: Described, shape: Sequence[int]) -> None:
+    if list(tensor.shape) != list(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def check_weight(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> None:
+    check_tensor(name, tensor, allowed)
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no values; load it first")
+    if hasattr(tensor, "device_mesh"):
+        raise TypeError(f"{name} must be a plain tensor, not a DTensor; load it unsharded")
+
+
+def check_matrix(
+    name: str, data: Described, scale_name: str, scale: Described | None, shape: Sequence[int]
+) -> None:
+    check_dtype(f"the dtype of {name}", data.dtype, WEIGHT_DTYPES)
+    check_shape(name, data, shape)
+    if scale is None:
+        if data.dtype == E4M3:
+            raise ValueError(f"{name} is FP8, but its scale {scale_name} is missing")
+        return
+    if data.dtype != E4M3:
+        raise ValueError(
+            f"{name} has a scale, {scale_name}, so it must be {E4M3}, not {data.dtype}"
+        )
+    check_dtype(f"the dtype of {scale_name}", scale.dtype, SCALE_DTYPES)
+    blocks = [*shape[:-2], tiles(shape[-2]), tiles(shape[-1])]
+    check_shape(f"{scale_name}, one value for each {TILE} x {TILE} block,", scale, blocks)
+
+
+def scale_in_fp32(scale: Tensor) -> Tensor:
+    return decode_e8m0(scale.view(torch.uint8)) if scale.dtype == E8M0 else scale.float()
+
+
+class Experts:
+    """The weights of SwiGLU experts, each of which computes down(silu(gate(x)) * up(x)).
+
+    `gate` and `up` are [experts, intermediate, hidden] and `down` is [experts, hidden,
+    intermediate]; matrices stand for one expert. They hold all of a layer's experts, or only this
+    rank's. An E4M3 weight comes with its scale, a multiplier for each 128 x 128 block.
+    """
+
+    __module__ = "flagline.moe"
+
+    def __init__(
+        self,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        *,
+        gate_scale: Tensor | None = None,
+        up_scale: Tensor | None = None,
+        down_scale: Tensor | None = None,
+    ) -> None:
+        check_weight("gate", gate, WEIGHT_DTYPES)
+        if gate.dim() not in (2, 3) or 0 in gate.shape[-2:]:
+            raise ValueError(
+                f"gate must be [experts, intermediate, hidden], not of shape {list(gate.shape)}"
+            )
+        *stack, self.intermediate, self.hidden = gate.shape
+        self.device = gate.device
+        self._count = stack[0] if stack else 1
+        self._stacks = []
+        for name, data, scale, shape in (
+            ("gate", gate, gate_scale, gate.shape),
+            ("up", up, up_scale, gate.shape),
+            ("down", down, down_scale, gate.mT.shape),
+        ):
+            check_weight(name, data, WEIGHT_DTYPES)
+            if scale is not None:
+                check_weight(f"{name}_scale", scale, SCALE_DTYPES)
+            check_matrix(name, data, f"{name}_scale", scale, shape)
+            if not stack:
+                data, scale = data[None], None if scale is None else scale[None]
+            self._stacks.append(Matrix(data, scale))
+
+    def read(self, wanted: range, experts: int) -> Iterator[Projections]:
+        if self._count not in (experts, len(wanted)):
+            own = f", or this rank's {len(wanted)}" if len(wanted) != experts else ""
+            raise ValueError(f"the weights hold {self._count} experts; give {experts}{own}")
+        for index in wanted if self._count == experts else range(len(wanted)):
+            gate, up, down = (
+                Matrix(data[index], None if scale is None else scale[index])
+                for data, scale in self._stacks
+            )
+            yield gate, up, down
+
+
+class Packed(NamedTuple):
+    """E4M3 stacks and their fp32 block scales. An expert's gate rows come before its up rows."""
+
+    gate_up: Tensor
+    gate_up_scale: Tensor
+    down: Tensor
+    down_scale: Tensor
+
+
+def pack(source: Source, wanted: range, experts: int, device: torch.device) -> Packed:
+    """A copy on `device`. The intermediate size is padded with zeros, which silu(0) * 0 keeps."""
+    count, hidden, blocks = len(wanted), source.hidden, tiles(source.intermediate)
+    gate_up = torch.zeros((count, 2, blocks * TILE, hidden), dtype=torch.uint8, device=device)
+    down = gate_up.new_zeros((count, hidden, blocks * TILE))
+    gate_up_scale = gate_up.new_empty((count, 2, blocks, tiles(hidden)), dtype=torch.float32)
+    down_scale = gate_up_scale.new_empty((count, tiles(hidden), blocks))
+    for index, (gate_matrix, up_matrix, down_matrix) in enumerate(source.read(wanted, experts)):
+        _store(gate_matrix, gate_up[index, 0], gate_up_scale[index, 0])
+        _store(up_matrix, gate_up[index, 1], gate_up_scale[index, 1])
+        _store(down_matrix, down[index], down_scale[index])
+    return Packed(
+        gate_up.flatten(1, 2).view(E4M3), gate_up_scale.flatten(1, 2), down.view(E4M3), down_scale
+    )
+
+
+def _store(matrix: Matrix, codes: Tensor, scales: Tensor) -> None:
+    data, scale = matrix
+    if scale is None:
+        data, scale = quantize_blockwise(data.to(codes.device), (TILE, TILE))
+    codes[: data.shape[0], : data.shape[1]].copy_(data.detach().view(torch.uint8))
+    scales.copy_(scale_in_fp32(scale.detach()))
