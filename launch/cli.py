@@ -9,11 +9,12 @@ from importlib import metadata
 from flagline.launch import run
 from flagline.launch.arguments import UsageError
 from flagline.launch.bench import command as bench
+from flagline.launch.demo import command as demo
 from flagline.launch.doctor import command as doctor
 from flagline.launch.mps import MpsError
 from flagline.launch.tune import command as tune
 
-_SUBCOMMANDS = {"bench": bench, "doctor": doctor, "run": run, "tune": tune}
+_SUBCOMMANDS = {"bench": bench, "demo": demo, "doctor": doctor, "run": run, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""`flagline demo`."""
