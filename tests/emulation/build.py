@@ -31,6 +31,7 @@ _KERNEL = (
     "-g1",
     "-w",
     "-Wno-psabi",
+    "-fpermissive",  # NVRTC lets a class reuse an outer name for a member type, as Fenced does
     "-fwrapv",
     "-ffp-contract=off",
     "-fvisibility=hidden",
