@@ -58,7 +58,7 @@ def decode_every_e8m0_scale(device):
 
 def keep_a_rows_bits_in_any_batch(device):
     """On a GPU these row counts take each of the forms."""
-    a, a_scale, b, b_scale = make_problem([300], 264, 656, exact=False).operands(device)
+    a, a_scale, b, b_scale = make_problem([300], 4360, 656, exact=False).operands(device)
     whole = gemm_fp8(a, a_scale, b[0], b_scale[0])
     for rows in slice(299, 300), slice(7, 39), slice(101, 201):
         part = gemm_fp8(a[rows], a_scale[rows], b[0], b_scale[0])

@@ -1,0 +1,441 @@
+"""The GEMM's kernels in every plan: compiled, under emulation and on a GPU.
+
+Run as a script, it goes from the simplest case to the hardest on a GPU, and shows each failure.
+"""
+
+import itertools
+import mmap
+import os
+import random
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from emulation import emulate, guarded
+from harness.gemm import (
+    E4M3,
+    Guarded,
+    assert_equal_bits,
+    assert_product,
+    assert_swiglu,
+    fill_with_nan,
+    make_problem,
+)
+from harness.kernels import ALL_RIGHT, assert_compile_cleanly, assert_sanitizer_is_clean
+
+from flagline.kernels import jit
+from flagline.kernels.gemm import launchers
+from flagline.kernels.gemm.api import grouped_gemm_fp8
+from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan
+
+PLANS = {
+    "narrow": Plan(NARROW),
+    "wide": Plan(WIDE),
+    "wide, cluster": Plan(WIDE, cluster=2),
+    "wide, TMA store": Plan(WIDE, tma_store=True),
+    "wide, cluster, TMA store": Plan(WIDE, cluster=2, tma_store=True),
+}
+SWIGLU_PLANS = {name: plan for name, plan in PLANS.items() if not plan.tma_store}
+KERNELS = [launchers.kernel("plain", plan) for plan in PLANS.values()]
+KERNELS += [launchers.kernel("swiglu", plan) for plan in SWIGLU_PLANS.values()]
+AROUND_TILES = [1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 0, 255, 256, 257]
+
+
+def multiply(operands, offsets, valid, plan, what, gap=16, early=False):
+    a, _, b, _ = operands
+    if not a.is_cuda:  # a read past an input then ends the launch
+        operands = [guarded(x, alignment=x.itemsize if x.itemsize > 1 else 16) for x in operands]
+        offsets = offsets if offsets is None else guarded(offsets, alignment=offsets.itemsize)
+    out = Guarded(len(a), b.shape[1], torch.bfloat16, a.device, gap)
+    launchers.gemm(*operands, offsets, out.tensor, early=early, plan=plan)
+    return out.take(valid, what)
+
+
+def check(device, plans, problem, offsets=None, operands=None, **options):
+    """Each plan gives the product, and the same bits as the one before."""
+    offsets = problem.offsets(device) if offsets is None else offsets
+    operands, results = operands or problem.operands(device), []
+    for name, plan in plans.items():
+        what = f"{name}; b {list(problem.b.shape)}, offsets {offsets[:20].tolist()}"
+        results.append(multiply(operands, offsets, problem.valid, plan, what, **options))
+        assert_product(problem, results[-1], what)
+        assert_equal_bits(results[-1], results[0], f"{what}, beside the first plan")
+
+
+def one_product(device, plans):
+    check(device, plans, make_problem([64], 128, 32), gap=0)
+
+
+def one_tile(device, plans):
+    check(device, plans, make_problem([128], 256, 128), gap=0)
+
+
+def laps_of_the_ring(device, plans):
+    check(device, plans, make_problem([70], 256, 14 * 128))
+
+
+def partial_blocks_of_k(device, plans):
+    for depth in 16, 144, 192, 240:
+        problem = make_problem([3], 8, depth)
+        problem.b_scale[..., -1] *= 64
+        check(device, plans, problem)
+
+
+def partial_blocks_of_n(device, plans):
+    """With no gap, a tile's overhang would land in the next row."""
+    for columns, gap in (8, 16), (136, 0), (136, 16), (576, 0), (1000, 16), (2112, 0):
+        check(device, plans, make_problem([2], columns, 16), gap=gap)
+    check(device, plans, make_problem([130], 328, 16))
+
+
+def rows_around_tiles(device, plans):
+    check(device, plans, make_problem(AROUND_TILES, 136, 16, after=1))
+
+
+def no_offsets(device, plans):
+    problem = make_problem([200], 264, 144)
+    for name, plan in plans.items():
+        got = multiply(problem.operands(device), None, problem.valid, plan, name, early=True)
+        assert_product(problem, got, name)
+
+
+def empty_experts(device, plans):
+    """The scheduler looks at 32 experts at a time."""
+    runs = [0] * 31 + [1, 2] + [0] * 70 + [3] + [0] * 40
+    for counts in [128, 0, 128], [0, 5], [5, 0], runs, [0] * 31 + [1], [0] * 32 + [1], [0, 0, 0]:
+        check(device, plans, make_problem(counts, 8, 16, after=3))
+    check(device, plans, make_problem([0, 0], 8, 16))
+
+
+def five_hundred_and_twelve_experts(device, plans):
+    problem = make_problem([(g % 23 == 5) * (g % 7 + 1) for g in range(512)], 8, 16)
+    check(device, plans, problem, problem.offsets(device, torch.int64))
+
+
+def nan_past_an_expert(device, plans):
+    """In the rows that no expert has, and in those of the next expert."""
+    check(device, plans, make_problem([1], 8, 144, before=3, after=10240))
+    problem = make_problem([65, 70, 3, 40], 136, 144, after=128)
+    for start, end in (65, 135), (138, 178):
+        fill_with_nan(problem.a, problem.a_scale, slice(start, end))
+    check(device, plans, problem)
+
+
+def several_bands(device, plans):
+    """Over 16 tiles down, an odd number across, and an odd number in all."""
+    check(device, plans, make_problem([16 * 128 + 2, 130], 8, 16))
+    check(device, plans, make_problem([16 * 32 + 10], 520, 16))
+
+
+def bad_offsets(device, plans):
+    """One that falls counts as the one before it, and one outside a as a's nearer end."""
+    for offsets, dtype in (
+        ([0, 70, 20, 75], torch.int32),
+        ([-5, 3, 2**31 - 1, 0], torch.int32),
+        ([10, -(2**63), 2**32 + 15, 20], torch.int64),
+        ([90, 3, 2, 1], torch.int64),
+        ([0] + [40] * 31 + [2] * 33 + [50], torch.int32),
+    ):
+        edges = list(itertools.accumulate((min(max(at, 0), 80) for at in offsets), max))
+        counts = [end - start for start, end in itertools.pairwise(edges)]
+        problem = make_problem(counts, 8, 16, before=edges[0], after=80 - edges[-1])
+        check(device, plans, problem, torch.tensor(offsets, dtype=dtype, device=device))
+
+
+def among_nans(x, skipped, padding):
+    """x, in rows that have NaN on both sides."""
+    shape = *x.shape[:-1], skipped + x.shape[-1] + padding
+    view = torch.full(shape, torch.nan, device=x.device).to(x.dtype)
+    return view[..., skipped : skipped + x.shape[-1]].copy_(x)
+
+
+def any_strides(device, plans):
+    """The copy engine reads the first layout in place, and the others are copied."""
+    problem = make_problem([40, 3], 136, 144)
+    operands = problem.operands(device)
+    offsets = problem.offsets(device).repeat_interleave(2)[::2]
+    for change in (
+        lambda x: among_nans(x, 16, 32),
+        lambda x: among_nans(x, 1, 2),
+        lambda x: x.mT.contiguous().mT,
+    ):
+        check(device, plans, problem, offsets, [change(x) for x in operands])
+
+
+def random_data(device, plans):
+    check(device, plans, make_problem([5, 150], 264, 656, before=1, exact=False))
+
+
+def random_shapes(device, plans, count=3):
+    for seed in range(count):
+        draw = random.Random(seed)
+        counts = [draw.choice((0, draw.randint(1, 200))) for _ in range(draw.randint(1, 5))]
+        shape = counts, 8 * draw.randint(1, 80), 16 * draw.randint(1, 20)
+        check(device, plans, make_problem(*shape, before=seed % 3, after=1, exact=seed % 2 == 0))
+
+
+def swiglu(operands, offsets, valid, plan, what):
+    """The scales are column-major, so their guards are columns."""
+    rows, width = len(operands[0]), operands[2].shape[1] // 2
+    data = Guarded(rows, width, E4M3, offsets.device)
+    scale = torch.full((width // 128 + 2, rows + 3), -1.0, device=offsets.device).T
+    launchers.gemm_swiglu(*operands, offsets, data.tensor, scale[:rows, 1:-1], plan=plan)
+    taken = scale[valid, 1:-1].clone()
+    scale[valid, 1:-1] = -1
+    assert (scale == -1).all(), f"{what}: stray scales at {(scale != -1).nonzero()[:8].tolist()}"
+    return data.take(valid, what), taken
+
+
+def swiglu_epilogue(device, plans):
+    """A row of zeros takes the least scale."""
+    for counts, width, depth in ([64], 128, 128), ([0, 1, 33, 65, 0, 129], 384, 144):
+        problem = make_problem(counts, 2 * width, depth, before=1, after=2)
+        problem.a.view(torch.uint8)[5] = 0
+        arguments, results = (problem.operands(device), problem.offsets(device), problem.valid), []
+        for name in filter(SWIGLU_PLANS.get, plans):
+            results.append(swiglu(*arguments, plans[name], name))
+            assert_swiglu(problem, *results[-1], f"{name}; {counts}")
+            for got, first in zip(results[-1], results[0], strict=True):
+                assert_equal_bits(got, first, f"{name}; {counts}, beside the first plan")
+
+
+CASES = [
+    one_product,
+    one_tile,
+    laps_of_the_ring,
+    partial_blocks_of_k,
+    partial_blocks_of_n,
+    rows_around_tiles,
+    no_offsets,
+    empty_experts,
+    five_hundred_and_twelve_experts,
+    nan_past_an_expert,
+    several_bands,
+    bad_offsets,
+    any_strides,
+    random_data,
+    random_shapes,
+    swiglu_epilogue,
+]
+
+
+def test_every_kernel_compiles_cleanly():
+    assert_compile_cleanly(KERNELS)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_under_emulation(case):
+    with emulate(sms=4, seed=CASES.index(case)):
+        case("cpu", PLANS)
+
+
+def far_apart(x):
+    """x, with over 2^32 bytes between its ends. The pages between them are never touched."""
+    apart = 2**33 // len(x) // 16 * 16
+    with open(os.memfd_create("far apart"), "r+b") as file:
+        file.truncate(2**33)
+        memory = mmap.mmap(file.fileno(), 0)
+    strides = apart // x.itemsize, *x.contiguous().stride()[1:]
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, strides).copy_(x)
+
+
+def test_addresses_pass_32_bits_under_emulation():
+    problem = make_problem([2, 0, 3, 65], 8, 144)
+    operands = [far_apart(x) for x in problem.operands("cpu")]
+    with emulate(sms=4, seed=0):
+        for name, plan in PLANS.items():
+            out = far_apart(torch.zeros(70, 8, dtype=torch.bfloat16))
+            launchers.gemm(*operands, problem.offsets("cpu"), out, plan=plan)
+            assert_product(problem, out, name)
+
+
+def test_the_form_follows_the_rows_that_an_expert_has():
+    chosen = [launchers.choose(128 * rows, 128, 2048, 132) for rows in (0, 1, 32, 33, 128, 129)]
+    assert chosen == [PLANS[name] for name in 3 * ["narrow"] + 2 * ["wide"] + ["wide, cluster"]]
+    assert launchers.choose(256, 1, 2048, 132) == PLANS["narrow"]  # 16 wide tiles for 132 SMs
+
+
+def test_the_first_call_loads_every_kernel_that_a_later_one_may_launch():
+    operands = make_problem([1], 8, 16).operands("cpu")
+    out = torch.zeros(1, 8, dtype=torch.bfloat16)
+    with emulate(sms=2, seed=0), mock.patch.multiple(jit, load=mock.DEFAULT, launch=mock.DEFAULT):
+        for expected_rows in range(0, 400, 20):
+            launchers.gemm(*operands, None, out, expected_rows)
+        launched = {call.args[1] for call in jit.launch.call_args_list}
+        assert launched == set(jit.load.call_args_list[0].args[1])
+
+
+@pytest.mark.parametrize(("name", "capability"), [("L40S", (8, 9)), ("B200", (10, 0))])
+def test_another_gpu_is_refused(monkeypatch, name, capability):
+    monkeypatch.setattr(jit, "gpu", lambda device: jit.Gpu(name, capability, 100))
+    out = torch.zeros(1, 8, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match=rf"{name} has compute .* FP8 GEMM needs 9\.0$"):
+        launchers.gemm(*make_problem([1], 8, 16).operands("cpu"), None, out)
+
+
+def test_what_the_kernel_cannot_address_is_refused():
+    operands = make_problem([1], 8, 16).operands("cpu")
+    out = torch.zeros(1, 16, dtype=torch.bfloat16)
+    with emulate(sms=4, seed=0):
+        with pytest.raises(ValueError, match="row of out must start on a multiple of 16 bytes"):
+            launchers.gemm(*operands, None, out[:, 1:9])
+        a, a_scale, tall = (x.expand(2**31, -1) for x in (*operands[:2], out[:, :8]))
+        with pytest.raises(ValueError, match=r"a of shape \[2147483648, 16\] .* too large"):
+            launchers.gemm(a, a_scale, *operands[2:], None, tall)
+    assert not out.any()
+
+
+# Only on a GPU
+
+
+def many_random_shapes(device, plans):
+    random_shapes(device, plans, count=40)
+
+
+def many_tiles_for_each_block(device, plans):
+    counts = [1175, 0, 4200, 17, 640, 1, 2049, 300] * 2
+    for exact, columns, depth in (True, 2568, 656), (False, 1280, 7168), (False, 2048, 16):
+        check(device, plans, make_problem(counts, columns, depth, exact=exact, device=device))
+    counts = [g * 37 % 41 for g in range(512)]
+    check(device, plans, make_problem(counts, 384, 256, device=device))
+
+
+def a_thousand_launches(device, plans):
+    """Back to back, and every other one allowed to start before the last has ended."""
+    problem = make_problem([700, 0, 129, 2100, 30], 4096, 656, exact=False, device=device)
+    arguments = *problem.operands(device), problem.offsets(device)
+    rows = len(problem.a)
+    plain = [torch.empty(8, rows, 4096, dtype=torch.bfloat16, device=device)]
+    paired = [torch.empty(8, rows, 2048, dtype=E4M3, device=device)]
+    paired.append(torch.empty(8, rows, 16, device=device))
+    runs = [(name, launchers.gemm, plain) for name in plans]
+    runs += [(name, launchers.gemm_swiglu, paired) for name in filter(SWIGLU_PLANS.get, plans)]
+    for name, launch, outs in runs:
+        launch(*arguments, *(out[0] for out in outs), plan=plans[name])
+        firsts = [out[0].clone() for out in outs]
+        for batch in range(125):
+            for out in outs:
+                out.view(torch.uint8).fill_(0xFF)
+            for i in range(8):
+                launch(*arguments, *(out[i] for out in outs), early=i % 2 == 1, plan=plans[name])
+            for out, first in zip(outs, firsts, strict=True):
+                if (out.view(torch.uint8) != first.view(torch.uint8)).any():
+                    what = f"{name}, {launch.__name__}, batch {batch}"
+                    assert_equal_bits(out.flatten(0, 1), torch.cat(8 * [first]), what)
+
+
+def past_two_to_the_31(device, plans):
+    """A band of rows repeats, with a period that divides no power of two."""
+    period, repeats, side = 257, 2041, 4096
+    band = make_problem([period], 2 * side, side, device=device)
+    (_, _, b, b_scale), offsets = band.operands(device), band.offsets(device)
+    a = band.a.view(torch.uint8).repeat(repeats, 1).view(E4M3)
+    a_scale = band.a_scale.repeat(repeats, 1)
+
+    def assert_repeats(out, expected, what):
+        bands = out.view(torch.uint8).view(repeats, -1)
+        wrong = (bands != expected.flatten().view(torch.uint8)).any(1)
+        assert not wrong.any(), f"{what}: bands of {period} rows {wrong.nonzero()[:8].tolist()}"
+
+    for name, plan in plans.items():
+        out = a.new_zeros(a.shape, dtype=torch.bfloat16)
+        half = b[:, :side], b_scale[:, : side // 128]
+        launchers.gemm(a, a_scale, *half, offsets * repeats, out, plan=plan)
+        assert_repeats(out, band.product[:, :side].float().bfloat16(), name)
+        if name in SWIGLU_PLANS:
+            expected = swiglu(band.operands(device), offsets, band.valid, plan, name)
+            outs = torch.zeros_like(a), torch.zeros_like(a_scale)
+            launchers.gemm_swiglu(a, a_scale, b, b_scale, None, *outs, plan=plan)
+            for out, small in zip(outs, expected, strict=True):
+                assert_repeats(out, small, f"{name}, SwiGLU")
+
+
+def weights_past_two_to_the_32(device, plans):
+    problem = make_problem([130], 2048, 7168, device=device)
+    a, a_scale, *last = problem.operands(device)
+    b, b_scale = (x.new_zeros(300, *x.shape[1:]) for x in last)
+    b[-1:], b_scale[-1:] = last
+    offsets = torch.tensor([0] * 300 + [130], device=device)
+    check(device, plans, problem, offsets, [a, a_scale, b, b_scale])
+
+
+def replay_with_new_routing(device, plans):
+    """Through the public function, with the rows that make it choose each form."""
+    for rows in 200, 1000, 4000:
+        graph, statics = None, None
+        for shares in [1] * 8, [0] * 7 + [8], [0] * 8, [3, 0, 0, 1, 0, 2, 0, 0]:
+            counts = [share * rows // 8 for share in shares]
+            problem = make_problem(counts, 1032, 272, after=rows - sum(counts))
+            arguments = [*problem.operands(device), problem.offsets(device)]
+            if graph is None:
+                statics, out = arguments, Guarded(rows, 1032, torch.bfloat16, device)
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    grouped_gemm_fp8(*statics, out=out.tensor)
+            for static, new in zip(statics, arguments, strict=True):
+                static.copy_(new)
+            out.tensor.view(torch.int16).fill_(-1)
+            graph.replay()
+            assert_product(problem, out.take(problem.valid, str(counts)), f"replay of {counts}")
+
+
+def new_shapes_compile_nothing(device, plans):
+    with mock.patch.dict(jit._loaded, clear=True):
+        with mock.patch.object(jit, "compile_cubins", wraps=jit.compile_cubins) as compile_cubins:
+            for rows, columns in (0, 8), (1, 8), (100, 4360), (33, 136), (1000, 2048):
+                problem = make_problem([rows, rows], columns, 16)
+                got = grouped_gemm_fp8(*problem.operands(device), problem.offsets(device))
+                assert_product(problem, got, f"{rows} x {columns}")
+        assert compile_cubins.call_count == 1
+
+
+GPU_CASES = [
+    many_random_shapes,
+    many_tiles_for_each_block,
+    replay_with_new_routing,
+    new_shapes_compile_nothing,
+    a_thousand_launches,
+    weights_past_two_to_the_32,
+    past_two_to_the_31,
+]
+
+
+def on_its_device(world, case):
+    jit.load(world.device, KERNELS)
+    case(world.device, PLANS)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", CASES + GPU_CASES)
+def test_on_a_gpu(ranks, case):
+    ranks(on_its_device, 1, case, backend=None)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.cuda
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_sanitizer_is_clean(tool):
+    assert_sanitizer_is_clean(tool, __file__)
+
+
+def smoke(device, names):
+    """A plan at a time, so that a fault which ends the process hides none of the earlier ones."""
+    jit.load(device, KERNELS)
+    failures = 0
+    for name, case in itertools.product(names, CASES):
+        print(f"{name}: {case.__name__}", end=" ", flush=True)
+        try:
+            case(device, {name: PLANS[name]})
+            print("ok")
+        except AssertionError as error:
+            failures += 1
+            print(f"FAILED\n{error if failures <= 4 else str(error).splitlines()[0]}")
+    print(f"{failures} failed" if failures else ALL_RIGHT)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PLANS):
+        sys.exit(f"the plans are {list(PLANS)}, not {sorted(unknown)}")
+    sys.exit(smoke(torch.device("cuda", 0), sys.argv[1:] or list(PLANS)))
