@@ -1,7 +1,7 @@
 """Timing on one GPU: the median of CUDA graph replays, each from a flushed L2."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,18 @@ class Timer:
 
     def __call__(self, work: Callable[[], Any]) -> float:
         """Microseconds. The events are in the graph, so the time to launch it is not counted."""
+        return self.in_turns([work])[0]
+
+    def in_turns(self, works: Sequence[Callable[[], Any]]) -> list[float]:
+        """Each round replays them all, so that a GPU's falling clock slows all of them alike."""
+        replays = [self._capture(work) for work in works]
+        times: list[list[float]] = [[] for _ in works]
+        for first in range(3 + self._rounds):
+            for index in range(first, first + len(works)):
+                times[index % len(works)].append(replays[index % len(works)]())
+        return [statistics.median(each[3:]) for each in times]
+
+    def _capture(self, work: Callable[[], Any]) -> Callable[[], float]:
         work()
         start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -22,12 +34,13 @@ class Timer:
             start.record()
             work()
             end.record()
-        times = []
-        for _ in range(3 + self._rounds):
+
+        def replay() -> float:
             graph.replay()
             torch.cuda.synchronize()
-            times.append(start.elapsed_time(end) * 1000)
-        return statistics.median(times[3:])
+            return start.elapsed_time(end) * 1000
+
+        return replay
 
 
 def time_copy(timer: Timer, traffic: int) -> float:
