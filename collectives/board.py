@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from flagline.ipc.exchange import Exchange
 from flagline.ipc.segment import Segment
 from flagline.kernels.protocol.call import MAX_RANKS, BoardAddresses, Call, Fault, Report
+from flagline.kernels.rmsnorm.call import unpack
 
 _NOTE_BYTES = 400
 
@@ -121,7 +122,7 @@ class Board:
                 mask, fault = report.missing | repeated, Fault(code)
                 missing = [r for bit, r in enumerate(self.members) if mask >> bit & 1]
                 if number and number == report.number and fault is not Fault.TOO_LATE:
-                    found.append(Stall(lane, rank, number, Call.unpack(call), missing, fault))
+                    found.append(Stall(lane, rank, number, unpack(call), missing, fault))
         return found
 
     def fail(self) -> None:

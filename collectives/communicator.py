@@ -44,6 +44,24 @@ class Communicator(Core):
             self._run(Collective.ALL_REDUCE, source, destination, op)
         return result
 
+    def all_reduce_rmsnorm(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        quantize: bool = False,
+    ) -> tuple[torch.Tensor, ...]:
+        """Add the ranks' sum of `x` to `residual`, and take its RMSNorm over the last dimension.
+
+        Return (out, new_residual), or with `quantize` (data, scale, new_residual), where data and
+        scale are quantize_blockwise(out). No input is modified.
+        """
+        # Imported late: the other collectives should not pay for the compute kernels.
+        from flagline.collectives import rmsnorm
+
+        return rmsnorm.run(self, x, residual, weight, eps, quantize)
+
     def reduce_scatter(self, tensor: Array, op: ReduceOp = _SUM, out: Array | None = None) -> Array:
         """Combine the ranks' tensors as all_reduce does, and return this rank's share of dim 0."""
         if out is None:

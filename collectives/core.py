@@ -100,7 +100,11 @@ class Core:
 
     def _prepare(self, key: tuple[object, ...], call: Call, device: torch.device) -> Prepared:
         self._check_usable()
-        prepared = self._ranks.prepare(call, device)
+        return self._remember(key, call, device, self._ranks.prepare(call, device))
+
+    def _remember(
+        self, key: tuple[object, ...], call: Call, device: torch.device, prepared: Prepared
+    ) -> Prepared:
         grid = f" on {prepared.blocks} blocks" if prepared.blocks else ""
         self._log_choice(call, device, prepared.method + grid)
         if len(self._prepared) >= _MOST_PREPARED:

@@ -162,10 +162,13 @@ class CudaEngine:
         return self._foreign
 
     def _launcher(
-        self, kernel: Any, grid: Grid, call: Call, parameter: Launch | ExchangeLaunch
+        self, kernel: Any, grid: Grid, call: Call, parameter: Any, shared_bytes: int = 0
     ) -> Callable[[int], None]:
+        """`parameter` is a Launch, or a struct that has one as `launch`."""
         index, early = self.device.index, self._library.launches_early
-        main = driver.Launcher(index, kernel, grid.blocks, grid.threads, parameter, early)
+        main = driver.Launcher(
+            index, kernel, grid.blocks, grid.threads, parameter, early, shared_bytes
+        )
         if grid.blocks <= self._layout.waiting_blocks:
             return main
         launch = parameter if isinstance(parameter, Launch) else parameter.launch

@@ -267,7 +267,7 @@ class ForeignEngine:
             else:
                 out.copy_(self._reduce_shares(call, data))
         else:
-            keeps = kind is Collective.ALL_REDUCE or self._index == call.root
+            keeps = kind is not Collective.REDUCE or self._index == call.root
             self._all_reduce(call, native, data, out if keeps else self._bytes(call.nbytes))
 
     def _all_reduce(self, call: Call, native: bool, data: torch.Tensor, out: torch.Tensor) -> None:

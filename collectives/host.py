@@ -20,6 +20,8 @@ from flagline.kernels.protocol.call import Call
 
 if TYPE_CHECKING:
     from flagline.collectives.cuda_engine import CudaEngine
+    from flagline.collectives.cuda_rmsnorm import FusedNorm
+    from flagline.kernels.rmsnorm.call import RowsCall
 
 Engine = TypeVar("Engine", bound="CudaEngine")
 
@@ -43,6 +45,7 @@ class HostGroup:
         self._watchdog = Watchdog(self._board, exchange.timeout)
         self._cpu: CpuEngine | None = None
         self._cuda: CudaEngine | None = None
+        self._norm: FusedNorm | None = None
         self._reported = False  # whether this rank has raised the group's failure, or caused it
         exchange.gone, exchange.check = self._board.gone, self._check_quietly
 
@@ -51,6 +54,18 @@ class HostGroup:
         if len(self._exchange.members) == 1:
             return ALONE
         return self._engine(call, device).prepare(call)
+
+    def prepare_rmsnorm(self, call: RowsCall, device: torch.device) -> Prepared | None:
+        """For CUDA tensors and two or more ranks. The first such call is collective."""
+        from flagline.collectives.cuda_rmsnorm import FusedNorm
+
+        self.check(call)
+        self._engine(call, device)
+        if self._norm is None:
+            assert self._cuda is not None
+            with self._setting_up(call):
+                self._norm = FusedNorm(self._cuda, str(call))
+        return self._norm.prepare(call)
 
     def exchange(
         self, call: Call, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]

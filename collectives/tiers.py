@@ -18,7 +18,7 @@ _CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(ra
 _BROADCAST_ONE_SHOT_BYTES = 256 << 10
 # For the other collectives: where a barrier begins to cost less than ll128's flags and copies.
 _LL128_BYTES = dict.fromkeys(range(2, 5), 2 << 20) | dict.fromkeys(range(5, 9), 1 << 20)
-_ALL_REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE)
+_ALL_REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.ALL_REDUCE_RMSNORM)
 
 
 class Choice(NamedTuple):

@@ -92,6 +92,22 @@ struct Run {
     const float low = fabsf(Element::widen(most, 0));
     return fmaxf(fmaxf(low, 0.0f), fabsf(Element::widen(most, kPerWord - 1)));
   }
+
+  struct alignas(8) Bytes {
+    u32 word[2];
+  };
+
+  // Element i times factor(i).
+  template <class Factor>
+  Bytes to_fp8(Factor factor) const {
+    Bytes bytes{};
+#pragma unroll
+    for (int i = 0; i < kRun; i += 2) {
+      const float low = (*this)[i] * factor(i), high = (*this)[i + 1] * factor(i + 1);
+      bytes.word[i / 4] |= round_to_fp8<kConfig.e5m2>(low, high) << i % 4 * 8;
+    }
+    return bytes;
+  }
 };
 
 __device__ __forceinline__ Run load_run(const void* input, const Place& place, int run) {
@@ -140,17 +156,10 @@ struct Patch {
   // Writes element i of run r, times factor(i), as FP8.
   template <class Factor>
   void store(void* data, int r, Factor factor) const {
-    struct alignas(8) Bytes {
-      u32 word[2];
-    } bytes{};
-#pragma unroll
-    for (int i = 0; i < kRun; i += 2) {
-      const float low = runs[r][i] * factor(i), high = runs[r][i + 1] * factor(i + 1);
-      bytes.word[i / 4] |= round_to_fp8<kConfig.e5m2>(low, high) << i % 4 * 8;
-    }
+    const Run::Bytes bytes = runs[r].to_fp8(factor);
     u8* to = static_cast<u8*>(data) + place.at(r);
     if constexpr (kConfig.aligned) {
-      if (place.holds(r, 0)) *reinterpret_cast<Bytes*>(to) = bytes;
+      if (place.holds(r, 0)) *reinterpret_cast<Run::Bytes*>(to) = bytes;
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {

@@ -1,0 +1,139 @@
+"""Communicator.all_reduce_rmsnorm: its arguments, and its two ways of running."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flagline.collectives import arguments, staging
+from flagline.collectives.engine import Prepared
+from flagline.collectives.foreign import disagreement
+from flagline.collectives.host import HostGroup
+from flagline.kernels import checks, jit
+from flagline.kernels.quantize import quantize_blockwise
+from flagline.kernels.quantize.formats import FLOATS
+from flagline.kernels.rmsnorm import launchers, reference
+from flagline.kernels.rmsnorm.call import RowsCall
+from flagline.kernels.rmsnorm.launchers import Operands
+from flagline.kernels.rmsnorm.plan import MOST_ROW_BYTES, padded_width
+
+if TYPE_CHECKING:
+    from flagline.collectives.communicator import Communicator
+
+_LARGEST_EPS = torch.finfo(torch.float32).max
+
+
+def run(
+    comm: Communicator, x: Any, residual: Any, weight: Any, eps: float, quantize: bool
+) -> tuple[Tensor, ...]:
+    x, residual, weight = _check(x, residual, weight, eps, quantize)
+    call = RowsCall.of(x.dtype, x.numel() // len(weight), len(weight))
+    if x.is_cuda:
+        return run_kernels(comm, call, x, residual, weight, eps, quantize)
+    total = _sum(comm, call, staging.direct(x))
+    out, new_residual = reference.add_rmsnorm(total, residual, weight, eps)
+    out, new_residual = out.contiguous(), new_residual.contiguous()
+    return (*quantize_blockwise(out), new_residual) if quantize else (out, new_residual)
+
+
+def _check(
+    x: Any, residual: Any, weight: Any, eps: float, quantize: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    x = arguments.as_tensor(x, "x")
+    residual = arguments.as_tensor(residual, "residual")
+    weight = arguments.as_tensor(weight, "weight")
+    checks.check_tensor("x", x, FLOATS, dims=1)
+    for name, tensor, shape in (("residual", residual, x.shape), ("weight", weight, x.shape[-1:])):
+        arguments._check_like(tensor, name, x)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}; it must have {tuple(shape)} "
+                f"for x of shape {tuple(x.shape)}"
+            )
+    most = MOST_ROW_BYTES // x.itemsize
+    if not 1 <= x.shape[-1] <= most:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}; its last dimension must be from 1 to {most} "
+            f"for {x.dtype}"
+        )
+    if isinstance(eps, bool) or not isinstance(eps, int | float):
+        raise TypeError(f"eps={eps!r} must be a number")
+    if not 0 <= eps <= _LARGEST_EPS:
+        raise ValueError(f"eps={eps!r} must be finite in float32 and not negative")
+    if not isinstance(quantize, bool):
+        raise TypeError(f"quantize={quantize!r} must be True or False")
+    if quantize and x.is_cuda:
+        jit.require(x.device, "quantize=True", launchers.FP8_CAPABILITY)
+    x, residual, weight = (t.detach() if t.requires_grad else t for t in (x, residual, weight))
+    return x, residual, weight
+
+
+def run_kernels(
+    comm: Communicator,
+    call: RowsCall,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    quantize: bool,
+) -> tuple[Tensor, ...]:
+    key = (call, x.device)
+    prepared = comm._prepared.get(key) or comm._remember(
+        key, call, x.device, _prepare(comm, call, x.device)
+    )
+    operands = Operands.of(
+        _lay_out(x), _lay_out(residual), _lay_out(weight), call.width, eps, quantize
+    )
+    prepared.run(operands, None)  # type: ignore[arg-type]
+    out, scale, new_residual = operands.out, operands.scale, operands.new_residual
+    if out.shape != x.shape:
+        out, new_residual = (t[..., : call.width].contiguous() for t in (out, new_residual))
+    if scale is None:
+        return out, new_residual
+    return out, scale[:, : call.elements].t().view(*x.shape[:-1], len(scale)), new_residual
+
+
+def _lay_out(tensor: Tensor) -> Tensor:
+    """As the kernels take it. The zeros that fill a row change no sum and no scale."""
+    if padding := padded_width(tensor.shape[-1]) - tensor.shape[-1]:
+        tensor = pad(tensor, (0, padding))
+    if staging.is_direct(tensor) and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return staging.like(tensor).copy_(tensor)
+
+
+def _prepare(comm: Communicator, call: RowsCall, device: torch.device) -> Prepared:
+    comm._check_usable()
+    ranks = comm._ranks
+    if comm.size > 1 and isinstance(ranks, HostGroup):  # noqa: SIM102
+        if fused := ranks.prepare_rmsnorm(call, device):
+            return fused
+    launchers.load_local(device, call.dtype)  # now, and not behind a sum that is waiting
+    return Prepared(functools.partial(_run_apart, comm, call), "a sum, then a local kernel")
+
+
+def _run_apart(comm: Communicator, call: RowsCall, operands: Any, _: Any) -> None:
+    if comm.size == 1:
+        comm._check()
+    else:
+        total = _sum(comm, call, operands.x[..., : call.width].contiguous())
+        operands = operands._replace(x=_lay_out(total))
+    launchers.local(operands)
+
+
+def _sum(comm: Communicator, call: RowsCall, x: Tensor) -> Tensor:
+    """An all-reduce compares only counts, so the ranks then compare their shapes on the host."""
+    total, key = staging.like(x), (call.flat(), x.device)
+    (comm._prepared.get(key) or comm._prepare(key, *key)).run(x, total)
+    # A capture runs nothing, so a rank may make it alone.
+    if comm.size > 1 and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        shapes = comm.all_gather(torch.tensor([[call.elements, call.width]], device="cpu"))
+        calls = {rank: RowsCall.of(call.dtype, *s) for rank, s in enumerate(shapes.tolist())}
+        if len(set(calls.values())) > 1:
+            comm._ranks.abort(disagreement(dict(calls)))
+            comm._ranks.check()
+    return total

@@ -1,0 +1,93 @@
+// All-reduce, residual add and norm, for FLAGLINE_RANKS ranks and FLAGLINE_SHOTS shots.
+//
+// A block takes batches of whole rows. Its channels all-reduce a batch into shared memory, and then
+// the whole block normalizes it. Every rank normalizes every row, so only the sum travels.
+//
+// A channel never sends behind a block barrier that its peer could be holding up: the barriers
+// come between batches, after all of a batch's sends. And a channel that fails still comes to the
+// barrier, which carries the vote, so the block leaves together.
+#include "protocol/fenced.cuh"
+#include "protocol/ll128.cuh"
+#include "rmsnorm/sum.cuh"
+
+namespace flagline {
+
+constexpr int kShots = FLAGLINE_SHOTS;
+
+// The Launch's source and destination are unused. launchers.py mirrors it.
+struct FusedLaunch {
+  Launch launch;
+  Rows rows;
+};
+
+// Channel 0 takes a round even when there are no rows, so that the ranks check each other's call.
+template <class Link>
+__device__ __forceinline__ bool stage(Link& link, const Rows& rows, const Batch& batch) {
+  using Team = typename Link::Team;
+  // A call of a few rows runs its code once, and a wide window would only be more to fetch.
+  constexpr bool kNarrow = !Link::kStreaming && kRanks < 4;
+  constexpr bool kFewRegisters = __CUDA_ARCH__ >= 1000;
+  StagedSum<Link, kNarrow ? 4 * kRanks : kFewRegisters ? 8 : 16> sum{link, rows, batch};
+  const int chunk = sum.piece_bytes() * (kShots == 1 ? 1 : kRanks);
+#pragma unroll 1
+  for (int at = Team::in_block() * chunk; at < batch.bytes || at == 0;
+       at += kThreads / Team::kThreads * chunk) {
+    if (!(kShots == 1 ? sum.one_shot(at) : sum.two_shot(at))) return false;
+  }
+  return link.ready();  // a channel with nothing to move has been claimed all the same
+}
+
+// Fills this block's results from row `top` on with a pattern that is NaN in every format.
+__device__ __noinline__ void spoil(const Rows& rows, u64 top) {
+  const auto fill = [](u8* row, u32 bytes) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < bytes; i += kThreads) row[i] = 0xff;
+  };
+  const u32 out_bytes = rows.scale ? rows.runs * kRun : rows.row_bytes();
+  for (; top < rows.count; top += u64{gridDim.x} * rows.batch) {
+#pragma unroll 1
+    for (u64 row = top; row < min(top + rows.batch, rows.count); ++row) {
+      fill(rows.new_residual + row * rows.row_bytes(), rows.row_bytes());
+      fill(rows.out + row * out_bytes, out_bytes);
+#pragma unroll 1
+      for (u32 block = threadIdx.x; rows.scale && block * kRowLanes < rows.runs;
+           block += kThreads) {
+        rows.scale[block * rows.padded_count() + row] = __uint_as_float(~0u);
+      }
+    }
+  }
+}
+
+template <class Link>
+__device__ __forceinline__ void all_reduce_rmsnorm(const Launch& launch, const Rows& rows) {
+  Link link(launch);  // it waits for the kernel before, so no tensor may be read above this
+  const Band weight = Band::of_weight(rows, 0);
+#pragma unroll 1
+  for (u64 top = u64{blockIdx.x} * rows.batch;;) {
+    const Batch batch(rows, top);
+    if (!__syncthreads_and(stage(link, rows, batch))) {
+      await_copies<0>();
+      return spoil(rows, top);
+    }
+    // The peers' blocks are resident now, so the next kernel cannot crowd them off a shared GPU.
+    admit_next_kernel();
+    normalize(rows, batch, weight);
+    top += u64{gridDim.x} * rows.batch;
+    if (top >= rows.count) break;
+    __syncthreads();
+  }
+  link.release();
+}
+
+// Two blocks fit in an SM's registers, and the host keeps a batch to half of its shared memory.
+#define FLAGLINE_FUSED(name, Link)                              \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2)     \
+      name(const __grid_constant__ FusedLaunch parameter) {     \
+    all_reduce_rmsnorm<Link>(parameter.launch, parameter.rows); \
+  }
+
+FLAGLINE_FUSED(rmsnorm_ll128, Ll128)
+FLAGLINE_FUSED(rmsnorm_warpsync, Fenced<32>)
+FLAGLINE_FUSED(rmsnorm_bulk, Fenced<kThreads>)
+
+}  // namespace flagline

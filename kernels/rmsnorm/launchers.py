@@ -1,0 +1,135 @@
+"""The norm's kernels and their parameters. The fused ones are launched by a group's engine."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagline.kernels import jit
+from flagline.kernels.compiler import Source
+from flagline.kernels.protocol.layout import Launch
+from flagline.kernels.protocol.tier import Tier
+from flagline.kernels.quantize.formats import E4M3, FLOATS, padded_rows, tiles
+from flagline.kernels.rmsnorm.plan import MOST_ROW_BYTES, RUN, THREADS, plan_local
+
+LEAST_CAPABILITY = (8, 0)
+FP8_CAPABILITY = (8, 9)
+
+
+class Rows(ctypes.Structure):
+    """Mirrors norm.cuh."""
+
+    _fields_ = (
+        ("x", ctypes.c_void_p),
+        ("residual", ctypes.c_void_p),
+        ("weight", ctypes.c_void_p),
+        ("new_residual", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("scale", ctypes.c_void_p),
+        ("count", ctypes.c_uint64),
+        ("runs", ctypes.c_uint32),
+        ("batch", ctypes.c_uint32),
+        ("width", ctypes.c_float),
+        ("eps", ctypes.c_float),
+    )
+
+
+class FusedLaunch(ctypes.Structure):
+    """Mirrors fused.cu."""
+
+    _fields_ = (("launch", Launch), ("rows", Rows))
+
+
+class Operands(NamedTuple):
+    """One call's tensors. All are contiguous and start on 16 bytes, and rows are whole runs."""
+
+    x: Tensor
+    residual: Tensor
+    weight: Tensor
+    new_residual: Tensor
+    out: Tensor
+    scale: Tensor | None
+    width: int
+    eps: float
+
+    @classmethod
+    def of(
+        cls, x: Tensor, residual: Tensor, weight: Tensor, width: int, eps: float, quantize: bool
+    ) -> Operands:
+        """With new tensors for the results."""
+        out, scale = x.new_empty(x.shape, dtype=E4M3 if quantize else x.dtype), None
+        if quantize:
+            shape = tiles(width), padded_rows(x.numel() // x.shape[-1])
+            scale = x.new_empty(shape, dtype=torch.float32)
+        return cls(x, residual, weight, x.new_empty(x.shape), out, scale, width, eps)
+
+    def parameter(self, batch: int) -> Rows:
+        x, residual, weight, new_residual, out, scale, width, eps = self
+        return Rows(
+            x.data_ptr(),
+            residual.data_ptr(),
+            weight.data_ptr(),
+            new_residual.data_ptr(),
+            out.data_ptr(),
+            None if scale is None else scale.data_ptr(),
+            x.numel() // x.shape[-1],
+            x.shape[-1] // RUN,
+            batch,
+            width,
+            eps,
+        )
+
+
+def _source(name: str, dtype: torch.dtype, fp8: bool, ranks: int, shots: int = 1) -> Source:
+    element = str(dtype).removeprefix("torch.").title()
+    defines = {
+        "RANKS": ranks,
+        "SHOTS": shots,
+        "DTYPE": f"k{element}",
+        "ELEMENT": element,
+        "CONFIG": ".aligned=true",
+        "HAS_FP8": int(fp8),
+    }
+    return Source(
+        f"rmsnorm/{name}.cu", tuple((f"FLAGLINE_{k}", str(v)) for k, v in defines.items())
+    )
+
+
+def fused_kernels(
+    ranks: int, fp8: bool, room: int
+) -> dict[tuple[torch.dtype, Tier, int], jit.Kernel]:
+    """All that a group can need, by dtype, tier and shots. `room` is the most for a batch."""
+    return {
+        (dtype, tier, shots): jit.Kernel(
+            _source("fused", dtype, fp8, ranks, shots), f"rmsnorm_{tier.value}", THREADS, room
+        )
+        for shots in (2, 1)
+        for dtype in FLOATS
+        for tier in Tier
+    }
+
+
+@functools.cache
+def local_kernel(dtype: torch.dtype, fp8: bool) -> jit.Kernel:
+    return jit.Kernel(_source("local", dtype, fp8, 1), "rmsnorm_local", THREADS, MOST_ROW_BYTES)
+
+
+def has_fp8(device: torch.device) -> bool:
+    return jit.require(device, "all_reduce_rmsnorm", LEAST_CAPABILITY).capability >= FP8_CAPABILITY
+
+
+def load_local(device: torch.device, dtype: torch.dtype) -> None:
+    jit.load(device, [local_kernel(dtype, has_fp8(device))])
+
+
+def local(operands: Operands) -> None:
+    """Takes x as the finished sum."""
+    x = operands.x
+    plan = plan_local(x.numel() // x.shape[-1], x.shape[-1] * x.itemsize)
+    if plan.grid.blocks:
+        kernel = local_kernel(x.dtype, has_fp8(x.device))
+        jit.launch(x.device, kernel, plan.grid.blocks, operands.parameter(plan.batch))

@@ -1,0 +1,193 @@
+// RMSNorm of a batch of rows that lie, whole and in order, in the block's shared memory.
+//
+// Thread t has runs t, t + 256, ... of each row. A row's squares are added in pairs inside a run,
+// then run after run inside a thread, then in pairs across the threads. Nothing else enters that
+// order, so a row has the same bits in every batch. reference.py follows it, and the intrinsics
+// keep the compiler from fusing operations.
+#pragma once
+
+#include "protocol/reduce.cuh"
+#include "quantize/blockwise.cuh"
+#include "rmsnorm/ptx.cuh"
+
+namespace flagline {
+
+constexpr Dtype kDtype = Dtype::FLAGLINE_DTYPE;
+constexpr bool kHasFp8 = FLAGLINE_HAS_FP8;  // whether the GPU converts to it
+constexpr int kMostBatchRows = 16;
+constexpr int kWarps = kThreads / 32;
+constexpr int kBandRuns = 4 / Run::kVecs;  // that a thread holds at once
+constexpr int kBand = kBandRuns * kThreads;
+
+using Sum = FloatSum<kDtype>;
+
+// Every tensor is contiguous and starts on 16 bytes. launchers.py mirrors it.
+struct Rows {
+  const u8* x;
+  const u8* residual;
+  const u8* weight;
+  u8* new_residual;
+  u8* out;
+  float* scale;  // null unless `out` is FP8; [block of 128 columns][row, padded to 4]
+  u64 count;
+  u32 runs;     // in a row
+  u32 batch;    // the rows that a block takes at once
+  float width;  // of a row, without the zeros that fill its last run
+  float eps;
+
+  u64 padded_count() const { return (count + 3) / 4 * 4; }
+  u32 row_bytes() const { return runs * u32(sizeof(Run)); }
+};
+
+// The rows from `top` on that a block takes at once.
+struct Batch {
+  u64 top;
+  int count;
+  u64 offset;  // in bytes, in x and the tensors like it
+  int bytes;
+
+  Batch(const Rows& rows, u64 top)
+      : top(top),
+        count(int(min(rows.count - top, u64{rows.batch}))),
+        offset(top * rows.row_bytes()),
+        bytes(count * rows.row_bytes()) {}
+};
+
+__device__ __forceinline__ Vec add_residual(const Vec& sum, const Vec& residual) {
+  return narrow<kDtype>(Sum::combine(Call{}, widen<kDtype>(sum), residual));
+}
+
+// A thread's runs among kBand of a row, from run `first` on. Those past the row's end are zeros.
+struct Band {
+  Run runs[kBandRuns];
+
+  static u32 place(u32 first, int r) { return first + r * kThreads + threadIdx.x; }
+
+  template <class Load>
+  static Band gather(const Rows& rows, u32 first, Load load) {
+    Band band{};
+#pragma unroll
+    for (int r = 0; r < kBandRuns; ++r) {
+#pragma unroll
+      for (int v = 0; v < Run::kVecs; ++v) {
+        const u32 run = place(first, r);
+        if (run < rows.runs) band.runs[r].vec[v] = load(run * Run::kVecs + v);
+      }
+    }
+    return band;
+  }
+
+  static Band of_weight(const Rows& rows, u32 first) {
+    return gather(rows, first, [&](u32 vec) { return load_vec(rows.weight + vec * 16); });
+  }
+
+  static Band of_batch(const Rows& rows, int row, u32 first) {
+    const Vec* staged = dynamic_vecs() + row * rows.runs * Run::kVecs;
+    return gather(rows, first, [&](u32 vec) { return staged[vec]; });
+  }
+
+  void store(const Rows& rows, u8* row, u32 first) const {
+#pragma unroll
+    for (int r = 0; r < kBandRuns; ++r) {
+#pragma unroll
+      for (int v = 0; v < Run::kVecs; ++v) {
+        const u32 run = place(first, r);
+        if (run < rows.runs) store_vec(row + (run * Run::kVecs + v) * 16, runs[r].vec[v]);
+      }
+    }
+  }
+
+  void normalize(float factor, const Band& weight) {
+    const auto apply = [=](float x, float w) { return __fmul_rn(__fmul_rn(x, factor), w); };
+#pragma unroll
+    for (int r = 0; r < kBandRuns; ++r) {
+#pragma unroll
+      for (int v = 0; v < Run::kVecs; ++v) {
+        const Partial x = widen<kDtype>(runs[r].vec[v]), w = widen<kDtype>(weight.runs[r].vec[v]);
+        runs[r].vec[v] = narrow<kDtype>(each<float, Sum::kCount>(x, w, apply));
+      }
+    }
+  }
+};
+
+template <class Term>
+__device__ __forceinline__ float add_eight(Term term) {
+  const auto pair = [&](int i) { return __fadd_rn(term(i), term(i + 1)); };
+  return __fadd_rn(__fadd_rn(pair(0), pair(2)), __fadd_rn(pair(4), pair(6)));
+}
+
+// Stores a row as the new residual, and gives every lane the sum of its warp's squares.
+__device__ __forceinline__ float keep_and_square(const Rows& rows, const Batch& batch, int row) {
+  float sum = 0;
+#pragma unroll 1
+  for (u32 first = 0; first < rows.runs; first += kBand) {
+    const Band band = Band::of_batch(rows, row, first);
+    band.store(rows, rows.new_residual + batch.offset + row * rows.row_bytes(), first);
+#pragma unroll
+    for (const Run& run : band.runs) {
+      sum = __fadd_rn(sum, add_eight([&](int i) { return __fmul_rn(run[i], run[i]); }));
+    }
+  }
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    sum = __fadd_rn(sum, __shfl_xor_sync(kAllLanes, sum, step));
+  }
+  return sum;
+}
+
+__device__ __forceinline__ void store_quantized(const Rows& rows, u64 row, u32 first,
+                                                const Band& band) {
+  const RowScales scales(band.runs);
+  Run::Bytes* data = reinterpret_cast<Run::Bytes*>(rows.out) + row * rows.runs;
+#pragma unroll
+  for (int r = 0; r < kBandRuns; ++r) {
+    const float factor = scales.factor(r);
+    const Run::Bytes bytes = band.runs[r].to_fp8([=](int) { return factor; });
+    if (const u32 run = Band::place(first, r); run < rows.runs) data[run] = bytes;
+  }
+  const int lane = RowScales::lane();
+  const u32 block = Band::place(first, lane) / kRowLanes;
+  if (lane < kBandRuns && block * kRowLanes < rows.runs) {
+    float* column = rows.scale + block * rows.padded_count();
+    column[row] = scales.scale;
+    if (row + 1 == rows.count) {
+#pragma unroll 1
+      for (u64 padding = rows.count; padding % 4 != 0; ++padding) column[padding] = 0;
+    }
+  }
+}
+
+// For the whole block, after a barrier that follows the staging. Another must come before the next
+// batch is staged. `leading` is the weight's first band.
+__device__ __forceinline__ void normalize(const Rows& rows, const Batch& batch,
+                                          const Band& leading) {
+  static_assert(kRun == 8 && kWarps == 8 && kMostBatchRows <= 32);
+  __shared__ float squares[kMostBatchRows][kWarps];
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int row = 0; row < batch.count; ++row) {
+    const float sum = keep_and_square(rows, batch, row);
+    if (lane == 0) squares[row][threadIdx.x / 32] = sum;
+  }
+  __syncthreads();
+  // Lane r works out row r's factor.
+  const float total = lane < batch.count ? add_eight([&](int w) { return squares[lane][w]; }) : 1;
+  const float factors = 1 / sqrtf(__fadd_rn(__fdiv_rn(total, rows.width), rows.eps));
+  Band weight = leading;
+#pragma unroll 1
+  for (u32 first = 0; first < rows.runs; first += kBand) {
+    if (first != 0) weight = Band::of_weight(rows, first);
+#pragma unroll 1
+    for (int row = 0; row < batch.count; ++row) {
+      Band band = Band::of_batch(rows, row, first);
+      band.normalize(__shfl_sync(kAllLanes, factors, row), weight);
+      if (!kHasFp8 || !rows.scale) {
+        band.store(rows, rows.out + batch.offset + row * rows.row_bytes(), first);
+      } else if constexpr (kHasFp8) {
+        store_quantized(rows, batch.top + row, first, band);
+      }
+    }
+  }
+}
+
+}  // namespace flagline

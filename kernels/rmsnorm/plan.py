@@ -1,0 +1,61 @@
+"""How a call's rows are dealt out. Every input here is equal on all ranks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flagline.kernels.protocol.layout import SHAPES, Grid, Layout
+from flagline.kernels.protocol.tier import Tier
+
+THREADS = 256
+RUN = 8  # the elements of one access
+MOST_BATCH_ROWS = 16
+MOST_ROW_BYTES = 48 << 10  # what batch_room() gives on the smallest SMs
+
+_OTHER_SHARED_BYTES = 2 << 10  # the system's KiB for a block, and the kernel's static memory
+_GATE_BYTES = 32 << 10  # an estimate of what a block gets through in the time that the gate takes
+
+
+class Plan(NamedTuple):
+    grid: Grid
+    batch: int  # the rows that a block takes at once
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest parts of at most `most`, made as even as they can be."""
+    return _ceil_div(total, _ceil_div(total, most))
+
+
+def padded_width(width: int) -> int:
+    return _ceil_div(width, RUN) * RUN
+
+
+def batch_room(sm_shared_bytes: int) -> int:
+    """The most bytes in a batch. A block takes at most half an SM, as in the other collectives."""
+    return sm_shared_bytes // 2 - _OTHER_SHARED_BYTES
+
+
+def plan_fused(
+    layout: Layout, tier: Tier, shots: int, rows: int, row_bytes: int, room: int
+) -> Plan:
+    rows = max(rows, 1)
+    blocks = layout.blocks
+    ungated = min(blocks, layout.waiting_blocks)
+    if (_ceil_div(rows, ungated) - _ceil_div(rows, blocks)) * row_bytes <= _GATE_BYTES:
+        blocks = ungated
+    batch = _even_part(_ceil_div(rows, blocks), min(MOST_BATCH_ROWS, room // row_bytes))
+    shape, pieces = SHAPES[tier], 1 if shots == 1 else layout.ranks
+    teams = THREADS // shape.team_threads
+    each = _ceil_div(batch * row_bytes, teams * pieces * shape.unit_bytes)
+    units = _even_part(each, layout.areas[tier].slot_bytes // shape.wire_bytes)
+    return Plan(Grid(min(blocks, _ceil_div(rows, batch)), THREADS, units), batch)
+
+
+def plan_local(rows: int, row_bytes: int) -> Plan:
+    """Narrow rows go in batches, so that each thread has several loads in flight."""
+    batch = max(1, min(MOST_BATCH_ROWS, (16 << 10) // row_bytes))
+    return Plan(Grid(_ceil_div(rows, batch), THREADS, 0), batch)
