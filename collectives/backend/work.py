@@ -66,16 +66,13 @@ class HostWork(Work):
 
     def run(self, call: Callable[[], object]) -> None:
         """Make the call, wake the waiters, and run the futures' callbacks."""
-        self.settle(call)
-        self.announce()
-
-    def settle(self, call: Callable[[], object]) -> None:
         try:
             call()
         except Exception as error:
             self._finish(error)
         else:
             self._finish(None)
+        self.announce()
 
     def _finish(self, error: Exception | None) -> None:
         """The first outcome stands."""
