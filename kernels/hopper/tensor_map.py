@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from flagline.kernels import driver
 ALIGNMENT = 16  # of a tensor's first byte, and of each stride but the innermost
 BOX_BYTES = 128  # the width of every box, and of its swizzle
 TensorMap = ctypes.c_uint8 * 128
+_MAP_ALIGNMENT = 128  # of the map that the driver writes
 
 
 class Boxes(NamedTuple):
@@ -49,19 +51,31 @@ def encode(device: torch.device, boxes: Boxes) -> ctypes.Array[ctypes.c_uint8]:
     """A map holds only these numbers, so it stays right when the memory is reused."""
     types = cuda.CUtensorMapDataType
     element = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
+    room = (ctypes.c_uint8 * (ctypes.sizeof(TensorMap) + _MAP_ALIGNMENT))()
+    encoded = TensorMap.from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
     with driver.on_device(device.index):
-        encoded = driver.call(
-            "cuTensorMapEncodeTiled",
-            element[boxes.item_bytes],
+        status = _encode_tiled()(
+            encoded,
+            int(element[boxes.item_bytes]),
             3,
-            boxes.address,
-            [cuda.cuuint64_t(size) for size in boxes.sizes],
-            [cuda.cuuint64_t(stride) for stride in boxes.stride_bytes],
-            [cuda.cuuint32_t(side) for side in (BOX_BYTES // boxes.item_bytes, boxes.box_rows, 1)],
-            [cuda.cuuint32_t(1) for _ in range(3)],
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ctypes.c_void_p(boxes.address),
+            (ctypes.c_uint64 * 3)(*boxes.sizes),
+            (ctypes.c_uint64 * 2)(*boxes.stride_bytes),
+            (ctypes.c_uint32 * 3)(BOX_BYTES // boxes.item_bytes, boxes.box_rows, 1),
+            (ctypes.c_uint32 * 3)(1, 1, 1),
+            int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    if status:
+        raise driver.DriverError(
+            f"cuTensorMapEncodeTiled failed with {cuda.CUresult(status).name} for {boxes}"
+        )
+    return encoded
+
+
+@functools.cache
+def _encode_tiled() -> Callable[..., int]:
+    """Not through cuda.bindings, whose CUtensorMap is aligned only as a Python object is."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
