@@ -115,7 +115,8 @@ __device__ __forceinline__ bool try_wait(Barrier& barrier, u32 parity) {
 }
 
 // The copy engine. Coordinates run from the innermost dimension outwards. A load fills what lies
-// outside the tensor with zeros and still counts its bytes; a store leaves it out.
+// outside the tensor with zeros and still counts its bytes; a store leaves it out, but writes a row
+// up to the next multiple of 16 bytes. A box starts on such a multiple.
 
 // Makes this thread's stores to shared memory visible to the copy engine and to wgmma.
 __device__ __forceinline__ void fence_async_shared() {
