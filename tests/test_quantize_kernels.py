@@ -161,6 +161,29 @@ def replay_a_graph(world):
         assert_same_bits(results, expected, "replay")
 
 
+def overlap_on_streams(world):
+    """Eager calls and replays on four streams at once, each with an amax of its own."""
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    inputs = [torch.rand(2048, 2048, device=world.device) * size for size in (4, 3, 2, 1)]
+    scale, graphs, results = torch.ones(1, device=world.device), [], []
+    for x in inputs[:2]:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # both on one capture stream
+            results += [(x, q.quantize_fp8(x, scale=scale).amax) for _ in range(20)]
+        graphs.append(graph)
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # until all of the work is queued
+    for stream, graph in zip(streams[:2], graphs, strict=True):
+        with torch.cuda.stream(stream):
+            graph.replay()
+    for stream, x in zip(streams[2:], inputs[2:], strict=True):
+        with torch.cuda.stream(stream):
+            results += [(x, q.quantize_fp8(x, scale=scale).amax) for _ in range(20)]
+    torch.cuda.synchronize()
+    assert [float(amax) for _, amax in results] == [float(x.max()) for x, _ in results]
+
+
 def compile_whole(world):
     compiled = torch.compile(quantize_all, fullgraph=True)
     for x, scale, expected in shrinking_inputs(world.device):
@@ -197,7 +220,14 @@ def test_kernels_match_the_references(ranks, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "case",
-    [convert_every_value, reduce_in_order, replay_a_graph, compile_whole, pass_two_to_the_31],
+    [
+        convert_every_value,
+        reduce_in_order,
+        replay_a_graph,
+        overlap_on_streams,
+        compile_whole,
+        pass_two_to_the_31,
+    ],
 )
 def test_on_a_gpu(ranks, case):
     ranks(case, 1, backend=None)

@@ -1,7 +1,6 @@
 """FP8 and MXFP8 quantizers, with the bias gradient fused in.
 
-The CUDA kernels of this package have not run on a GPU, so it is not yet public.
-CPU tensors go to the references in reference.py, whose bits the kernels are written to match.
+reference.py defines every bit and is what CPU tensors run. CUDA tensors take the kernels.
 """
 
 from flagline.kernels.quantize.api import quantize_blockwise as quantize_blockwise

@@ -1,11 +1,13 @@
-// The first pass of current scaling. job.amax starts at zero.
-#include "quantize/patch.cuh"
+// The first pass of current scaling.
+#include "quantize/tally.cuh"
 
 namespace flagline {
 
 // It runs backwards, so that what the second pass reads first is still in L2.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) amax(const Job job) {
-  record_amax(job, Patch(job, flat_place(job, gridDim.x - 1 - blockIdx.x)));
+  AmaxRecord record(job);
+  record.add(Patch(job, flat_place(job, gridDim.x - 1 - blockIdx.x), /*once=*/false));
+  record.finish();
 }
 
 }  // namespace flagline

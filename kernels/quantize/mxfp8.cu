@@ -17,10 +17,10 @@ using MxTile = Tile<kLanesAcross>;
 struct Codes {
   u32 word[kTile];
 
-  void set(int byte, u32 code) { reinterpret_cast<u8*>(word)[byte] = u8(code); }
+  void set(u32 byte, u32 code) { reinterpret_cast<u8*>(word)[byte] = u8(code); }
 };
 
-__device__ __forceinline__ int swizzled_byte(int line, int block) {
+__device__ __forceinline__ u32 swizzled_byte(u32 line, u32 block) {
   return 16 * (line % 32) + 4 * (line / 32) + block;
 }
 
@@ -35,33 +35,62 @@ __device__ __forceinline__ float factor_for(u32 code) {
   return __uint_as_float(max((254 - code) << 23, 0x400000u));
 }
 
-__device__ __forceinline__ float scale_row(const MxTile& tile, const Patch& patch, int r,
-                                           Codes& codes) {
-  const u32 code = code_for(max_of_lanes<kMxBlock / kRun>(patch.runs[r].amax()));
-  const int row = tile.row + r, block = tile.column / kMxBlock;
-  const int byte = kConfig.swizzle ? swizzled_byte(row, block) : row * kPerLine + block;
-  if (tile.column % kMxBlock == 0) codes.set(byte, code);
-  return factor_for(code);
+// The scales of a thread's eight blocks, in one direction. Four lanes that are kStep apart share
+// those blocks, so each works out two of the codes.
+template <int kStep>
+struct Scales {
+  float factors[2];
+
+  Scales() = default;
+
+  // most[i] is this thread's largest element of block i, and store(i, code) keeps a code.
+  template <class Store>
+  Scales(Run most, Store store) {
+#pragma unroll
+    for (int w = 0; w < Run::kWords; ++w) {
+#pragma unroll
+      for (int step = kStep; step < 4 * kStep; step *= 2) {
+        most.word(w) =
+            Element::larger(most.word(w), __shfl_xor_sync(kAllLanes, most.word(w), step));
+      }
+    }
+    constexpr int kPairWords = Run::kWords / 4;
+    const u32 pair = threadIdx.x / kStep % 4;
+    Run own = most;
+#pragma unroll
+    for (int w = kPairWords; w < Run::kWords; ++w) {
+      if (w / kPairWords == pair) own.word(w % kPairWords) = most.word(w);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u32 code = code_for(fmaxf(fabsf(own[i]), 0.0f));  // a block may be all NaN
+      store(2 * pair + i, code);
+      factors[i] = factor_for(code);
+    }
+  }
+
+  float factor(int block) const {
+    const int lane = threadIdx.x % kStep + block / 2 * kStep;
+    return __shfl_sync(kAllLanes, factors[block % 2], lane, 4 * kStep);
+  }
+};
+
+__device__ __forceinline__ Scales<1> scale_rows(const MxTile& tile, const Patch& patch,
+                                                Codes& codes) {
+  return {patch.largest_of_runs(), [&](u32 r, u32 code) {
+            const u32 row = tile.row + r, block = tile.column / kMxBlock;
+            codes.set(kConfig.swizzle ? swizzled_byte(row, block) : row * kPerLine + block, code);
+          }};
 }
 
 __device__ __forceinline__ void scale_columns(const MxTile& tile, const Patch& patch, Codes& codes,
                                               float (&factors)[kRun]) {
-  Run most = patch.largest();
+  const Scales<kLanesAcross> scales(patch.largest(), [&](u32 i, u32 code) {
+    const u32 column = tile.column + i, block = tile.row / kMxBlock;
+    codes.set(kConfig.swizzle ? swizzled_byte(column, block) : block * kTile + column, code);
+  });
 #pragma unroll
-  for (int w = 0; w < Run::kWords; ++w) {
-#pragma unroll
-    for (int step = kLanesAcross; step < 32; step *= 2) {
-      most.word(w) = Element::larger(most.word(w), __shfl_xor_sync(kAllLanes, most.word(w), step));
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    const u32 code = code_for(fabsf(most[i]));
-    const int column = tile.column + i, block = tile.row / kMxBlock;
-    const int byte = kConfig.swizzle ? swizzled_byte(column, block) : block * kTile + column;
-    if (tile.row % kMxBlock == 0) codes.set(byte, code);
-    factors[i] = factor_for(code);
-  }
+  for (int i = 0; i < kRun; ++i) factors[i] = scales.factor(i);
 }
 
 // Half of the block stores the rowwise scales and half the columnwise, a word to a thread.
@@ -92,11 +121,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) mxfp8(const
   if (job.rows < 0) return;
   float by_column[kRun];
   if constexpr (kConfig.columnwise) scale_columns(tile, patch, of_columns, by_column);
+  Scales<1> by_row;
+  if constexpr (kConfig.rowwise) by_row = scale_rows(tile, patch, of_rows);
   // Both directions take a run in turn, so that only one run at a time is widened.
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
     if constexpr (kConfig.rowwise) {
-      const float factor = scale_row(tile, patch, r, of_rows);
+      const float factor = by_row.factor(r);
       patch.store(job.data, r, [=](int) { return factor; });
     }
     if constexpr (kConfig.columnwise) {

@@ -13,7 +13,9 @@ constexpr int kTile = 128;
 constexpr int kRun = 8;
 constexpr int kRuns = 8;
 constexpr int kThreads = kTile * kTile / (kRun * kRuns);
-constexpr int kBlocksPerSm = !kConfig.aligned ? 1 : sizeof(Bits) == 2 ? 3 : 2;
+// As many as leave each thread registers enough, so that some blocks load while others convert.
+constexpr bool kHeavy = kConfig.dbias || (kConfig.rowwise && kConfig.columnwise);
+constexpr int kBlocksPerSm = !kConfig.aligned ? 1 : sizeof(Bits) == 4 ? 2 : kHeavy ? 3 : 4;
 
 // Where a thread's runs lie, in elements. It is the same for the input and for FP8 output.
 // Element i of run r is inside the tensor if i < width and r * step + i < limit, which needs no
@@ -110,13 +112,16 @@ struct Run {
   }
 };
 
-__device__ __forceinline__ Run load_run(const void* input, const Place& place, int run) {
+// With `once`, L2 drops the input first, and so has room for the output that the next kernel reads.
+__device__ __forceinline__ Run load_run(const void* input, const Place& place, int run,
+                                        bool once = false) {
   const Bits* from = static_cast<const Bits*>(input) + place.at(run);
   Run loaded{};
   if constexpr (kConfig.aligned) {
 #pragma unroll
     for (int v = 0; v < Run::kVecs; ++v) {
-      if (place.holds(run, 0)) loaded.vec[v] = load_vec(reinterpret_cast<const u8*>(from) + 16 * v);
+      const u8* vec = reinterpret_cast<const u8*>(from) + 16 * v;
+      if (place.holds(run, 0)) loaded.vec[v] = once ? load_vec_once(vec) : load_vec(vec);
     }
   } else {
 #pragma unroll
@@ -132,9 +137,9 @@ struct Patch {
   Place place;
   Run runs[kRuns];
 
-  Patch(const Job& job, const Place& where) : place(where) {
+  Patch(const Job& job, const Place& where, bool once = true) : place(where) {
 #pragma unroll
-    for (int r = 0; r < kRuns; ++r) runs[r] = load_run(job.input, place, r);
+    for (int r = 0; r < kRuns; ++r) runs[r] = load_run(job.input, place, r, once);
     __syncthreads();  // shares nothing: it stops ptxas moving loads down to their first use
   }
 
@@ -146,6 +151,29 @@ struct Patch {
 #pragma unroll
       for (int w = 0; w < Run::kWords; ++w) {
         most.word(w) = Element::larger(most.word(w), runs[r].word(w));
+      }
+    }
+    return most;
+  }
+
+  // Element r has the largest magnitude in run r. It is NaN only if all of that run is.
+  Run largest_of_runs() const {
+    static_assert(kRuns == kRun);
+    u32 of_run[kRuns];
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      of_run[r] = runs[r].word(0);
+#pragma unroll
+      for (int w = 1; w < Run::kWords; ++w) of_run[r] = Element::larger(of_run[r], runs[r].word(w));
+    }
+    Run most;
+#pragma unroll
+    for (int w = 0; w < Run::kWords; ++w) {
+      if constexpr (Run::kPerWord == 1) {
+        most.word(w) = of_run[w];
+      } else {
+        const u32 a = of_run[2 * w], b = of_run[2 * w + 1];
+        most.word(w) = Element::larger(__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632));
       }
     }
     return most;
@@ -193,12 +221,6 @@ __device__ __forceinline__ float max_of_block(float value) {
 #pragma unroll
   for (int warp = 0; warp < kThreads / 32; ++warp) value = fmaxf(value, of_warp[warp]);
   return value;
-}
-
-// Floats that are neither negative nor NaN are ordered as their bits are.
-__device__ __forceinline__ void record_amax(const Job& job, const Patch& patch) {
-  const float amax = max_of_block(patch.amax());
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<u32*>(job.amax), __float_as_uint(amax));
 }
 
 // The biased exponent of the next power of two, 254 at most.
