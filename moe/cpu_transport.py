@@ -13,6 +13,8 @@ from flagline.kernels.quantize.api import quantize_blockwise
 
 
 class CpuTransport:
+    shares_gpu = False
+
     def __init__(self, layout: Layout, group: Communicator | None):
         self._layout = layout
         self._group = group

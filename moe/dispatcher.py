@@ -32,6 +32,7 @@ class _Transport(Protocol):
     """Takes checked arguments. `combine` answers the last `dispatch`."""
 
     buffers: Buffers
+    shares_gpu: bool  # whether any two ranks are on one GPU
 
     def dispatch(self, x: Tensor, ids: Tensor) -> None: ...
 
@@ -131,9 +132,10 @@ class Dispatcher:
         joined = self._group = Communicator(group, timeout=timeout)
         self.rank, self.size = joined.rank, joined.size
         if not isinstance(joined._ranks, HostGroup):
+            hosts = len(set(joined._hosts))
             raise ValueError(
                 f"a dispatcher needs 1 to {MAX_RANKS} ranks on one host, but this group has "
-                f"{self.size} ranks on {len(set(joined._hosts))}; make a group for each host"
+                f"{self.size} ranks on {hosts} host{'s' * (hosts > 1)}; split it into such groups"
             )
         if self.size == 1:
             self._leave()
@@ -177,7 +179,8 @@ class Dispatcher:
             )
         self._check("ids", ids, (torch.int32, torch.int64), tokens, self.top_k)
         self._latest = None
-        transport.dispatch(x, ids)
+        with self._in_step():
+            transport.dispatch(x, ids)
         rows = tokens * self.top_k if self.size == 1 else self.capacity
         data, scale, offsets, output = transport.buffers
         # Detached, so that a write under autograd leaves no history on the workspace.
@@ -208,7 +211,8 @@ class Dispatcher:
         self._check("weights", weights, (torch.float32, torch.bfloat16), tokens, self.top_k)
         if addend is not None:
             self._check("addend", addend, _BF16, tokens, self.hidden)
-        return transport.combine(weights, addend)
+        with self._in_step():
+            return transport.combine(weights, addend)
 
     def prepare(self, load: Callable[[], object]) -> None:
         """Run `load` on every rank while none waits in a call, and return once all have.
@@ -245,6 +249,10 @@ class Dispatcher:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _in_step(self) -> contextlib.AbstractContextManager[None]:
+        """A call has several steps, and a rank that stops between two fails the group."""
+        return contextlib.nullcontext() if self._host is None else self._host._failing_the_group()
 
     def _leave(self) -> None:
         group, self._group, self._host, self._rounds = self._group, None, None, None

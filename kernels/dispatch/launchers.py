@@ -1,0 +1,150 @@
+"""Queues the kernels of a dispatch or a combine on the current stream. plan.cu has the protocol."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagline.kernels import jit
+from flagline.kernels.compiler import Source
+from flagline.kernels.dispatch.layout import CHUNK, COUNTS_BYTES, Layout
+from flagline.kernels.protocol.call import MAX_RANKS, BoardAddresses, Call, Collective
+from flagline.kernels.protocol.layout import Launch, Probe
+
+DISPATCH = Call(Collective.DISPATCH, torch.bfloat16)
+COMBINE = Call(Collective.COMBINE, torch.bfloat16)
+
+THREADS = 256
+_SCATTER_WIDTH, _GATHER_WIDTH = 512, 256  # the elements of one warp
+_LEAST_CAPABILITY = (8, 9)  # the first that converts to FP8
+_TABLES = ("failed", "offsets", "starts", "chunks", "places", "routes")
+_ROWS = ("scale", "data", "output")
+_PROBE = jit.Kernel(Source("protocol/probe.cu"), "write_word", 1)
+
+
+class DispatchJob(ctypes.Structure):
+    """Mirrors job.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("x", "ids", "weights", "addend", "out", *_TABLES)),
+        ("workspaces", ctypes.c_uint64 * MAX_RANKS),
+        *((name, ctypes.c_uint64) for name in _ROWS),
+        ("bounds", ctypes.c_uint32 * (MAX_RANKS + 1)),
+        *((name, ctypes.c_uint32) for name in ("rank", "tokens", "hidden", "experts", "top_k")),
+        *((name, ctypes.c_uint32) for name in ("scale_stride", "long_ids", "half_weights")),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = (("launch", Launch), ("job", DispatchJob))
+
+
+class Peers(NamedTuple):
+    """What one rank knows of its group. A rank by itself has only a workspace."""
+
+    workspaces: Sequence[int]
+    rank: int = 0
+    board: BoardAddresses = BoardAddresses(0, 0, 0)
+    timeout: float = 0
+
+
+def kernels(ranks: int) -> dict[str, jit.Kernel]:
+    """Sizes are run-time values, so these serve every layer."""
+    plan = Source("dispatch/plan.cu", (("FLAGLINE_RANKS", str(ranks)),))
+    rows = Source("dispatch/rows.cu")
+    sources = {"count": plan, "plan": plan, "scatter": rows, "gather": rows}
+    named = {name: jit.Kernel(source, name, THREADS) for name, source in sources.items()}
+    return named | ({"arrive": jit.Kernel(plan, "arrive", 32)} if ranks > 1 else {})
+
+
+def load(device: torch.device, ranks: int) -> None:
+    jit.require(device, "dispatching tokens", _LEAST_CAPABILITY)
+    jit.load(device, [*kernels(ranks).values(), *([_PROBE] if ranks > 1 else [])])
+
+
+def write_word(device: torch.device, address: int, value: int) -> None:
+    """Start-up's test of a peer's workspace."""
+    jit.launch(device, _PROBE, 1, Probe(address, value))
+
+
+def _readable(x: Tensor, alignment: int = 1) -> Tensor:
+    if x.is_contiguous() and not x.is_neg() and x.data_ptr() % alignment == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
+class Launchers:
+    """One rank's calls, one at a time. Its workspace's tables start as zeros."""
+
+    def __init__(self, device: torch.device, layout: Layout, peers: Peers):
+        self._device = device
+        self._kernels = kernels(layout.ranks)
+        self._alone = layout.ranks == 1
+        rank, workspaces = peers.rank, tuple(peers.workspaces)
+        self._step = Step(
+            Launch(
+                own=workspaces[rank],
+                peers=workspaces[:rank] + workspaces[rank + 1 :],
+                rank=rank,
+                area=layout.parts["counts"].start,
+                slot_bytes=COUNTS_BYTES,
+                timeout_ns=int(peers.timeout * 1e9),
+                board=tuple(peers.board),
+            ),
+            DispatchJob(
+                workspaces=workspaces,
+                bounds=(0, *(share.stop for share in layout.shares)),
+                rank=rank,
+                hidden=layout.hidden,
+                experts=layout.experts,
+                top_k=layout.top_k,
+                scale_stride=layout.scale_stride,
+                **{name: workspaces[rank] + layout.parts[name].start for name in _TABLES},
+                **{name: layout.parts[name].start for name in _ROWS},
+            ),
+        )
+        self._job = self._step.job  # the same memory
+        self._calls = {call: (tuple(call.pack()), call.salt()) for call in (DISPATCH, COMBINE)}
+
+    def dispatch(self, x: Tensor, ids: Tensor) -> None:
+        # Copies come first: scatter reads x as soon as plan has begun.
+        x, ids = _readable(x, 16), _readable(ids)
+        job = self._job
+        job.x, job.ids, job.tokens = x.data_ptr(), ids.data_ptr(), len(x)
+        job.long_ids = ids.dtype == torch.int64
+        if ids.numel() > CHUNK:
+            self._launch("count", -(-ids.numel() // CHUNK))
+        self._take_step("plan", DISPATCH, counted=False)
+        self._move_rows("scatter", _SCATTER_WIDTH)
+        if not self._alone:
+            self._take_step("arrive", DISPATCH, counted=True)
+
+    def combine(self, weights: Tensor, addend: Tensor | None, out: Tensor) -> None:
+        weights = _readable(weights)
+        addend = None if addend is None else _readable(addend, 16)
+        job = self._job
+        job.weights, job.out, job.tokens = weights.data_ptr(), out.data_ptr(), len(weights)
+        job.addend = 0 if addend is None else addend.data_ptr()
+        job.half_weights = weights.dtype == torch.bfloat16
+        if not self._alone:
+            self._take_step("arrive", COMBINE, counted=False)
+        self._move_rows("gather", _GATHER_WIDTH)
+
+    def _launch(self, name: str, blocks: int) -> None:
+        jit.launch(self._device, self._kernels[name], blocks, self._job, early=True)
+
+    def _move_rows(self, name: str, width: int) -> None:
+        if warps := self._job.tokens * -(-self._job.hidden // width):
+            self._launch(name, -(-warps // (THREADS // 32)))
+
+    def _take_step(self, name: str, call: Call, counted: bool) -> None:
+        """A call's number, which errors quote, goes up in its first step alone."""
+        launch = self._step.launch
+        launch.call, launch.salt = self._calls[call]
+        launch.salt ^= counted << 63  # a call's second step is never taken for a first
+        launch.gated = counted
+        jit.launch(self._device, self._kernels[name], 1, self._step, early=True)
