@@ -28,8 +28,8 @@ def build(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def build(optimize="-O0", **macros):
-        run("spin", *(f"-D{name}={value}" for name, value in macros.items()), "-a", "channel.pml")
+    def build(optimize="-O0", model="channel.pml", **macros):
+        run("spin", *(f"-D{name}={value}" for name, value in macros.items()), "-a", model)
         # Partial order reduction is unsound with `provided` clauses.
         options = ("-DSAFETY", "-DNOREDUCE", "-DMEMLIM=1024")
         run("gcc", optimize, "-w", *options, "-o", "pan", "pan.c")
@@ -106,3 +106,24 @@ def test_a_search_cut_short_does_not_pass(build):
     search = build(RANKS=2, STEPS=2)
     assert verdict(search()) == "holds"
     assert verdict(search("-m50")) == "truncated"
+
+
+@pytest.mark.parametrize(("size", "calls"), [(2, 4), (3, 2)])
+def test_dispatch_and_combine_need_one_bank_of_rows(build, size, calls):
+    report = build(model="dispatch.pml", RANKS=size, CALLS=calls)()
+    assert verdict(report) == "holds", report
+
+
+@pytest.mark.parametrize(
+    ("change", "misread"),
+    [
+        ({"SKIP": "PLAN"}, "data"),
+        ({"SKIP": "SCATTERED"}, "data"),
+        ({"SKIP": "COMPUTED"}, "output"),
+        ({"FENCE": 0}, "data|output"),
+    ],
+    ids=str,
+)
+def test_dispatch_without_a_step_or_its_fence_misreads(build, change, misread):
+    search = build(model="dispatch.pml", RANKS=2, CALLS=2, **change)
+    assert re.match(rf"assertion violated.*({misread})", verdict(search()))

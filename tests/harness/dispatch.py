@@ -103,17 +103,14 @@ def compare_rows(world, d, got, everyone, what):
     compare(world, found, expected, f"{what}: offsets, data and scale")
 
 
-def check(world, d, tokens, routing="random", pause=lambda step: None):
-    """`tokens` has a count for each rank. `pause` runs before each of the three steps."""
+def check(world, d, tokens, routing="random"):
+    """`tokens` has a count for each rank."""
     seed = world.seed()
     what = f"{tokens} tokens, {routing}, seed {seed}"
     everyone = [inputs(d, count, routing, seed, rank) for rank, count in enumerate(tokens)]
     given, with_addend = everyone[d.rank], seed % 3 == 0
-    pause("dispatch")
     got = d.dispatch(given.x, given.ids)
-    pause("experts")
     run_experts(d, got)
-    pause("combine")
     out = d.combine(got, given.weights, given.addend if with_addend else None)
     compare_rows(world, d, got, everyone, what)
     compare(world, [out], [expected_sum(d, given, with_addend)], f"{what}: combine")

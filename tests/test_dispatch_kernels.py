@@ -1,0 +1,65 @@
+"""The dispatch kernels compile cleanly, agree with the host on their parameters, and pass
+compute-sanitizer.
+"""
+
+import ctypes
+import sys
+import types
+
+import pytest
+from harness.dispatch import ROUTINGS, check
+from harness.kernels import ALL_RIGHT, assert_compile_cleanly, assert_sanitizer_is_clean
+
+from flagline.kernels import compiler
+from flagline.kernels.dispatch import launchers, layout
+from flagline.moe.dispatcher import Dispatcher
+
+
+@pytest.mark.parametrize(
+    ("arch", "ranks"), [("sm_89", 2), ("sm_90", 1), ("sm_90", 3), ("sm_90", 8), ("sm_100", 8)]
+)
+def test_every_kernel_compiles_with_no_spills(arch, ranks):
+    for source in {kernel.source for kernel in launchers.kernels(ranks).values()}:
+        log = compiler.compile_with_log(source, arch)[1]
+        frames = [line for line in log.splitlines() if "stack frame" in line]
+        assert len(frames) >= 2 and "warning" not in log, log
+        assert all(" 0 bytes stack frame, 0 bytes spill stores" in line for line in frames), log
+
+
+def test_python_mirrors_the_headers(tmp_path):
+    facts = {
+        "kBlockSize": launchers.THREADS,
+        "kChunk": layout.CHUNK,
+        "kMostExperts": layout.MOST_EXPERTS,
+        "1 << kRowBits": layout.MOST_ROWS,
+        "Fenced<kBlockSize>::kUnitBytes": layout.COUNTS_BYTES,
+    }
+    for struct in (launchers.DispatchJob, launchers.Step):
+        facts[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
+        for field, _ in struct._fields_:
+            where = f"__INTADDR__(&(({struct.__name__}*)0)->{field})"
+            facts[where] = getattr(struct, field).offset
+    checks = "".join(f"static_assert({fact} == {value});\n" for fact, value in facts.items())
+    kernel = launchers.kernels(2)["plan"]
+    text = (compiler._ROOT / kernel.source.path).read_text()
+    (tmp_path / "facts.cu").write_text(f"{text}using namespace flagline;\n{checks}")
+    source = compiler.Source(str(tmp_path / "facts.cu"), kernel.source.defines)
+    assert_compile_cleanly([kernel._replace(source=source)], "sm_90")
+
+
+@pytest.mark.sanitizer
+@pytest.mark.cuda
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_is_clean(tool):
+    assert_sanitizer_is_clean(tool, __file__)
+
+
+if __name__ == "__main__":
+    alone = types.SimpleNamespace(seed=iter(range(100)).__next__, faults=[])
+    device = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+    with Dispatcher(hidden=656, experts=61, top_k=11, max_tokens=200, device=device) as d:
+        for routing in ROUTINGS:
+            for tokens in (0, 3, 200):
+                check(alone, d, [tokens], routing)
+    assert not alone.faults, alone.faults
+    print(ALL_RIGHT)
