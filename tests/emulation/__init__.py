@@ -25,8 +25,10 @@ A mistake shows in one of two ways:
 
 Not modelled: the asm strings, registers, the reordering of ordinary loads and stores (so a missing
 fence or acquire passes), the overlap of dependent launches, fused multiply-adds, the error of the
-fast arithmetic, and a warp's 128-byte store arriving whole (so LL128 lines tear). FP8 products
-truncate their sums to 13 bits of fraction, but the hardware also truncates each term.
+fast arithmetic, and a warp's 128-byte store arriving whole (so LL128 lines tear).
+
+Two things follow others' reports of Hopper, not the PTX ISA: an FP8 product truncates its terms to
+13 bits of fraction, and store_box fills a row up to the next multiple of 16 bytes.
 """
 
 import contextlib
@@ -58,7 +60,7 @@ class Fault(RuntimeError):
 
 
 class _Launch(ctypes.Structure):
-    """Mirrors scheduler.cpp."""
+    """Mirrors machine.h."""
 
     _fields_ = (
         ("entry", ctypes.c_void_p),

@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 _COMMON = ("-std=c++20", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", f"-I{HERE}/include")
 _RUNTIME = (
     "-O2",
+    "-fwrapv",
     "-march=native",
     "-Wall",
     "-Wno-psabi",
@@ -29,12 +30,14 @@ _RUNTIME = (
 _KERNEL = (
     "-O1",
     "-g1",
+    "-fno-working-directory",
     "-w",
     "-Wno-psabi",
     "-fpermissive",  # NVRTC lets a class reuse an outer name for a member type, as Fenced does
     "-fwrapv",
     "-ffp-contract=off",
     "-fvisibility=hidden",
+    "-fwhole-program",  # so that the other kernels of a file add no shared memory
     "-fsanitize=alignment",
     # The dialect in which a thread-local variable's address comes from __tls_get_addr.
     "-mtls-dialect=" + ("trad" if platform.machine() == "aarch64" else "gnu"),
@@ -119,7 +122,7 @@ def with_source_lines(message, library):
         offsets = match[0].replace("@", "0x").split()
         found = _run(["addr2line", "--inlines", "-e", library._name, *offsets])
         places = re.findall(r"^(/.*:\d+)", found, re.MULTILINE)
-        ours = [place for place in places if not place.startswith(str(HERE))]
+        ours = [place for place in places if not place.startswith(f"{HERE}/include")]
         return " at " + " < ".join(place.removeprefix(f"{compiler._ROOT}/") for place in ours)
 
     return re.sub(r"( @[0-9a-f]+)+", lines, message)
