@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -158,16 +159,17 @@ def test_a_rank_that_skips_combine_is_found_before_the_timeout(ranks):
 
 def killed(world):
     d, given = warm_dispatcher(world, world.timeout)
-    got = d.dispatch(given.x, given.ids)
-    d.synchronize()
-    world.meet()
     if world.rank == 2:
-        os.kill(os.getpid(), signal.SIGKILL)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    deadline = time.monotonic() + world.timeout
     with pytest.raises(CollectiveError, match="rank 2 exited"):
-        finish(d, given, got)
+        while time.monotonic() < deadline:
+            d.combine(d.dispatch(given.x, given.ids), given.weights)
+            d.synchronize()
     expect_still_failed(d, given)
+    # An access to the dead rank's workspace must not have cost the survivors their CUDA context.
     assert torch.ones(4, device=world.device).sum().item() == 4
 
 
-def test_survivors_outlive_a_rank_killed_with_their_rows(doomed_ranks):
+def test_survivors_outlive_a_rank_killed_in_mid_call(doomed_ranks):
     doomed_ranks(killed, 3, lost={2})
