@@ -1,0 +1,222 @@
+"""The norm's kernels with no GPU: compiled, and emulated in real ranks over shared memory."""
+
+import contextlib
+import ctypes
+import itertools
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from emulation import emulate, guarded, needs_compiler
+from harness import reference
+from harness.kernels import assert_compile_cleanly, guarded_outputs
+from harness.rmsnorm import EPS, check, check_special_rows, compare
+
+import flagline
+from flagline.collectives import cuda_engine, rmsnorm
+from flagline.ipc.segment import HostScratch
+from flagline.ipc.topology import Link
+from flagline.kernels import compiler, driver, jit
+from flagline.kernels.protocol import library
+from flagline.kernels.protocol.call import Call, Collective
+from flagline.kernels.protocol.layout import SHAPES, Layout, initial_front
+from flagline.kernels.protocol.tier import Tier
+from flagline.kernels.quantize.formats import padded_rows
+from flagline.kernels.rmsnorm import launchers, plan
+from flagline.kernels.rmsnorm import library as norm_library
+from flagline.kernels.rmsnorm.call import RowsCall, unpack
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+HOPPER_SHARED_BYTES, ADA_SHARED_BYTES = 228 << 10, 100 << 10  # of an SM
+WHOLE_LINES = str(Path(__file__).resolve().with_name("whole_lines.cu"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "ranks", "dtype", "shots"),
+    [("sm_90", 8, BF16, 2), ("sm_80", 3, FP32, 1), ("sm_100", 8, FP16, 1)],
+)
+def test_the_kernels_compile_with_no_spills(arch, ranks, dtype, shots):
+    fp8 = arch != "sm_80"
+    fused = launchers.fused_kernels(ranks, fp8, 0)
+    kernels = [fused[dtype, tier, shots] for tier in Tier]
+    assert len({kernel.source for kernel in kernels}) == 1
+    _, log = compiler.compile_with_log(kernels[0].source, arch)
+    assert log.count("Compiling entry function") == len(kernels) and "warning" not in log
+    assert log.count("Function properties") == log.count(" 0 bytes stack frame, 0 bytes spill"), log
+    assert_compile_cleanly([launchers.local_kernel(dtype, fp8)], arch)
+
+
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_every_plan_fits_its_slots_its_blocks_and_half_an_sm(ranks):
+    layouts = [Layout.fitting(ranks, 132, *rest) for rest in ((1, 1), (1, 128), (ranks, 64))]
+    rooms = [plan.batch_room(size) for size in (HOPPER_SHARED_BYTES, ADA_SHARED_BYTES)]
+    sizes = itertools.product((0, 1, 17, 256, 2**20), (16, 14336, plan.MOST_ROW_BYTES))
+    for layout, tier, shots, room, (rows, row_bytes) in itertools.product(
+        layouts, Tier, (1, 2), rooms, sizes
+    ):
+        grid, batch = plan.plan_fused(layout, tier, shots, rows, row_bytes, room)
+        assert 1 <= grid.blocks <= layout.blocks and (grid.blocks - 1) * batch < max(rows, 1)
+        assert 1 <= batch <= plan.MOST_BATCH_ROWS and batch * row_bytes <= room
+        assert 0 < grid.units * SHAPES[tier].wire_bytes <= layout.areas[tier].slot_bytes
+
+
+def test_a_packed_call_keeps_its_shape():
+    calls = [RowsCall.of(BF16, *shape) for shape in ((2, 64), (4, 32), (2, 32), (0, 8), (0, 16))]
+    calls += [calls[0].flat(), Call(Collective.BROADCAST, FP32, 5, root=3)]
+    assert [unpack(call.pack()) for call in calls] == calls
+    assert len({call.salt() for call in calls}) == len(calls)
+
+
+class EmulatedEngine(cuda_engine.CudaEngine):
+    """The real engine, with host memory for its scratch."""
+
+    def _connect(self, stack, purpose):
+        self._library = library.Library(0, self._layout.ranks, None)
+        self._mapped_board = self._board.address
+        self._scratch = HostScratch(self._exchange, self._layout.nbytes, purpose)
+        stack.callback(self._scratch.close)
+        front = initial_front(2**32 - 3)
+        ctypes.memmove(self._scratch.addresses[self._exchange.index], front, len(front))
+        self._exchange.gather("filling the scratch", lambda: None)
+
+    def unmap(self):
+        self._resources.close()
+
+    def free(self):
+        """Its scratch went with the mappings."""
+
+
+def emulated_launcher(device, kernel, blocks, threads, parameter, early=False, shared_bytes=0):
+    source, name, most_shared_bytes = kernel
+    assert shared_bytes <= most_shared_bytes
+    wrapped = compiler.Source(WHOLE_LINES, (*source.defines, ("WRAPPED", f'"{source.path}"')))
+    ready = jit.Kernel(wrapped, name, threads, shared_bytes)
+    return lambda stream: jit.launch(device, ready, blocks, parameter, early)
+
+
+@contextlib.contextmanager
+def emulated_gpu(world, link=Link.NVLINK, timeout=None, **knobs):
+    """A communicator that takes CPU tensors down its CUDA path, the norm's call, and the launches.
+
+    It has three blocks, and a grid of more than one may start behind the gate. Its slots are so
+    small that a full batch takes more than one round.
+    """
+    comm = world.communicator(timeout=timeout, **knobs)
+    with mock.patch("flagline.kernels.protocol.layout._BANK_BYTES", 64 << 10):
+        host, layout = comm._ranks, Layout(world.size, 3, waiting_blocks=1)
+    properties = SimpleNamespace(shared_memory_per_multiprocessor=ADA_SHARED_BYTES)
+
+    def call(x, residual, weight, eps, quantize):
+        rows = RowsCall.of(x.dtype, x.numel() // len(weight), len(weight))
+        with guarded_outputs():
+            tensors = map(guarded, (x, residual, weight))
+            return rmsnorm.run_kernels(comm, rows, *tensors, eps, quantize)
+
+    with contextlib.ExitStack() as stack:
+        launches = stack.enter_context(emulate(seed=world.rank))
+        for owner, name, value in [
+            (library, "compile_cubins", lambda sources, *_: sources),
+            (norm_library, "compile_cubins", lambda sources, *_: sources),
+            (driver, "load_kernel", lambda _, source, name, shared=0: (source, name, shared)),
+            (driver, "Launcher", emulated_launcher),
+            (driver, "on_device", contextlib.nullcontext),
+            (cuda_engine, "StreamOrder", mock.Mock()),
+            (EmulatedEngine, "_survey", lambda *_: (link, layout)),
+            (EmulatedEngine, "drain", lambda *_, **__: None),
+            (torch.cuda, "get_device_capability", lambda _: (9, 0)),
+            (torch.cuda, "get_device_properties", lambda _: properties),
+            (torch._C, "_cuda_getCurrentRawStream", lambda _: 0),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
+        if world.size > 1:
+            common = host._board, host._knobs, host._error, "a test"
+            host._cuda = EmulatedEngine(host._exchange.branch("cuda"), world.device, *common)
+            host._engine = lambda *_: host._cuda
+        with comm:
+            yield comm, call, launches
+
+
+def emulated_values(world, dtype, link, knobs, name):
+    with emulated_gpu(world, link, **knobs) as (_, call, launches):
+        for shape, quantize in [
+            ((0, 64), True),
+            ((1, 7168), False),
+            ((3, 100), True),  # idle channels, and rows that are not whole vectors
+            ((11, 7168), True),  # behind the gate, with two batches a block and a short last one
+            ((2, 8200), False),  # a second band
+            ((35, 136), True),  # as many rows as a batch can have
+            ((1, plan.MOST_ROW_BYTES // dtype.itemsize), True),
+        ]:
+            got = check(world, call, shape, dtype, quantize)
+            if quantize and shape[0]:
+                rows, scale = padded_rows(shape[0]), got[1]
+                assert not scale.as_strided((scale.shape[1], rows), (rows, 1))[:, shape[0] :].any()
+        check_special_rows(world, call, dtype)
+    assert {kernel.name for kernel, _ in launches} == {name} | ({"gate"} if knobs else set())
+
+
+@needs_compiler
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("size", "dtype", "link", "knobs", "name"),
+    [
+        (1, BF16, Link.NVLINK, {}, "rmsnorm_local"),
+        (2, BF16, Link.NVLINK, {"SHOTS": 1}, "rmsnorm_ll128"),
+        (3, BF16, Link.NVLINK, {"SHOTS": 2}, "rmsnorm_ll128"),
+        (3, FP16, Link.PCIE, {"SHOTS": 2}, "rmsnorm_warpsync"),
+        (2, FP32, Link.NVLINK, {"SHOTS": 1, "TIER": "bulk"}, "rmsnorm_bulk"),
+    ],
+)
+def test_emulated_results_have_the_references_bits(ranks, size, dtype, link, knobs, name):
+    ranks(emulated_values, size, dtype, link, knobs, name)
+
+
+def emulated_mixing(world):
+    with emulated_gpu(world, SHOTS=1) as (comm, call, _):
+        for turn, (tokens, count) in enumerate([(1, 30_000), (7, 8), (0, 961), (2, 5000)]):
+            if world.rank == turn % 2:
+                world.delay(0.02)
+            check(world, call, (tokens, 2048))
+            xs = reference.make_inputs(world.seed(), world.size, count, BF16, world.device)
+            total = comm.all_reduce(xs[world.rank].clone())
+            compare(world, [total], [reference.reduce(xs)], f"all_reduce of {count}")
+
+
+@needs_compiler
+@pytest.mark.cpu
+def test_emulated_calls_share_channels_with_all_reduce(ranks):
+    ranks(emulated_mixing, 2)
+
+
+def emulated_failure(world, shapes, words):
+    with emulated_gpu(world, SHOTS=1) as (_, call, _):
+        check(world, call, (11, 7168))  # compiles, with time to spare
+    with emulated_gpu(world, timeout=1.5, SHOTS=1) as (comm, call, _):
+        check(world, call, (1, 8))
+        if shape := shapes[world.rank]:
+            x = torch.ones(shape, dtype=BF16)
+            # Results start as zeros here, or their NaN would prove nothing.
+            with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+                rows = RowsCall.of(BF16, *shape)
+                results = rmsnorm.run_kernels(comm, rows, x, x, x[0], EPS, world.rank == 0)
+            assert all(result.float().isnan().all() for result in results)
+            with pytest.raises(flagline.CollectiveError, match=words):
+                comm.synchronize()
+        world.meet()
+
+
+@needs_compiler
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("shapes", "words"),
+    [
+        # Only one of a block's channels has anything to wait for.
+        ([(2, 64), (4, 32)], r"disagree.*\(2 x 64 x bfloat16\).*\(4 x 32 x bfloat16\)"),
+        ([(11, 7168), None], r"timed out.*all_reduce_rmsnorm\(11 x 7168 x bfloat16\)"),
+    ],
+    ids=["mismatched", "absent"],
+)
+def test_an_emulated_failure_gives_nan_and_an_error(ranks, shapes, words):
+    ranks(emulated_failure, 2, shapes, words)
