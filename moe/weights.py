@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -149,12 +150,15 @@ class Packed(NamedTuple):
 
 def pack(source: Source, wanted: range, experts: int, device: torch.device) -> Packed:
     """A copy on `device`. The intermediate size is padded with zeros, which silu(0) * 0 keeps."""
+    unread = source.read(wanted, experts)
+    # A damaged configuration may claim any size, so one expert must bear it out before it is used.
+    first = list(itertools.islice(unread, 1))
     count, hidden, blocks = len(wanted), source.hidden, tiles(source.intermediate)
     gate_up = torch.zeros((count, 2, blocks * TILE, hidden), dtype=torch.uint8, device=device)
     down = gate_up.new_zeros((count, hidden, blocks * TILE))
     gate_up_scale = gate_up.new_empty((count, 2, blocks, tiles(hidden)), dtype=torch.float32)
     down_scale = gate_up_scale.new_empty((count, tiles(hidden), blocks))
-    for index, (gate_matrix, up_matrix, down_matrix) in enumerate(source.read(wanted, experts)):
+    for index, (gate_matrix, up_matrix, down_matrix) in enumerate(itertools.chain(first, unread)):
         _store(gate_matrix, gate_up[index, 0], gate_up_scale[index, 0])
         _store(up_matrix, gate_up[index, 1], gate_up_scale[index, 1])
         _store(down_matrix, down[index], down_scale[index])
