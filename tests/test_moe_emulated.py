@@ -1,0 +1,66 @@
+"""A whole layer through the real kernels and their launchers, run on the CPU."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from emulation import emulate, needs_compiler
+from harness.moe import GROUPED, Weights, assert_near
+
+from flagline.kernels.dispatch.launchers import Launchers, Peers
+from flagline.kernels.gemm import launchers as gemm
+from flagline.kernels.quantize import launchers as quantize
+from flagline.kernels.routing import launchers as routing
+from flagline.moe import Dispatcher
+
+pytestmark = needs_compiler
+
+
+class EmulatedTransport:
+    """The GPU's transport of one rank, less its streams. Unwritten rows hold NaN."""
+
+    def __init__(self, layout):
+        self._memory = torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8)
+        self._memory[: layout.parts["scale"].start] = 0
+        self._launchers = Launchers(torch.device("cpu"), layout, Peers([self._memory.data_ptr()]))
+        self.buffers = layout.buffers(self._memory, 0)
+        self.dispatch = self._launchers.dispatch
+
+    def combine(self, weights, addend):
+        out = torch.full((len(weights), self.buffers.data.shape[1]), torch.nan).bfloat16()
+        self._launchers.combine(weights, addend, out)
+        return out
+
+    def synchronize(self):
+        """An emulated launch ends before it returns."""
+
+
+@contextlib.contextmanager
+def kernels_for_references():
+    with (
+        emulate() as launches,
+        mock.patch("flagline.moe.router.ops", routing),
+        mock.patch("flagline.moe.experts.ops", gemm),
+        mock.patch("flagline.kernels.quantize.api.ops", quantize),
+        mock.patch.object(Dispatcher, "_connect", lambda self, layout: EmulatedTransport(layout)),
+    ):
+        yield launches
+
+
+def test_a_layer():
+    weights = Weights(GROUPED, intermediate=200)
+    x, own = weights.tokens(11), weights.own_routing(11)
+    expected_ids, expected_shares = weights.layer().route(x)
+    with kernels_for_references() as launches:
+        layer = weights.layer(max_tokens=12)
+        launches.clear()
+        routed = layer(x)
+        names = [kernel.name for kernel, _ in launches]
+        given, alone = layer(x, *own), layer(x[3], own[0][3], own[1][3])
+        assert layer(x[:0]).shape == (0, 256)
+        layer.dispatcher.close()
+    experts = ["gemm_swiglu", "gemm_plain"]
+    assert names == ["route", "blockwise", *experts, "plan", "scatter", *experts, "gather"]
+    assert_near(routed, weights.expected(x, expected_ids, expected_shares), 0.1)
+    assert_near(given, weights.expected(x, *own), 0.1)
+    assert torch.equal(alone, given[3])
