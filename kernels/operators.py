@@ -6,6 +6,7 @@ one to the other. An operator's arguments have been checked by the public functi
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,3 +22,41 @@ def define(name: str, schema: str, cpu: Function, cuda: Function, fake: Function
     torch.library.impl(qualified, "cuda", cuda)
     torch.library.register_fake(qualified, fake)
     return getattr(torch.ops.flagline, name).default
+
+
+def define_writing(name: str, schema: str, cpu: Function, cuda: Function) -> Any:
+    """An operator that returns nothing, and writes the arguments that its schema marks.
+
+    Only here are addresses known under torch.compile, so here a written tensor that shares memory
+    with another is refused. Autograd is told of the write, which it cannot see in a kernel.
+    """
+    declared = torch._C.parse_schema(name + schema).arguments
+    written = [at for at, argument in enumerate(declared) if argument.is_write]
+
+    def guard(function: Function) -> Function:
+        def run(*arguments: Any) -> None:
+            extents = [_extent(argument) for argument in arguments]
+            for at, other in itertools.product(written, range(len(arguments))):
+                if at != other and _overlap(extents[at], extents[other]):
+                    raise ValueError(
+                        f"{declared[at].name} overlaps {declared[other].name} in memory; "
+                        "one must end before the other begins"
+                    )
+            function(*arguments)
+            torch.autograd.graph.increment_version([arguments[at] for at in written])
+
+        return run
+
+    return define(name, schema, guard(cpu), guard(cuda), lambda *arguments: None)
+
+
+def _extent(x: object) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    if not isinstance(x, torch.Tensor) or x.numel() == 0:
+        return range(0)
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize)
+
+
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)

@@ -1,5 +1,6 @@
 """The GEMM's public functions, on CPU tensors and on a GPU, and their errors."""
 
+import ctypes
 import re
 
 import pytest
@@ -13,6 +14,7 @@ from harness.gemm import (
     make_problem,
 )
 
+from flagline.kernels import operators
 from flagline.kernels.gemm import ops
 from flagline.kernels.gemm.api import gemm_fp8, grouped_gemm_fp8
 from flagline.kernels.quantize import quantize_blockwise
@@ -186,3 +188,30 @@ def test_misuse_is_refused_before_anything_is_written(changes, error, message):
 def test_the_dense_function_refuses_a_stack_of_experts():
     with pytest.raises(ValueError, match=re.escape("b must have shape [N, K], not [1, 8, 16]")):
         gemm_fp8(*make_problem([1], 8, 16).operands("cpu"))
+
+
+def test_an_out_that_overlaps_an_input_is_refused():
+    problem = make_problem([4], 16, 32)
+    a, *others = problem.operands("cpu")
+    workspace = torch.cat([a.view(torch.uint8), torch.zeros(4, 32, dtype=torch.uint8)])
+    arguments = workspace[:4].view(E4M3), *others, problem.offsets("cpu")
+    with pytest.raises(ValueError, match="out overlaps a in memory"):
+        grouped_gemm_fp8(*arguments, out=workspace[3:7].view(torch.bfloat16))
+    assert not workspace[4:].any()
+    beside = grouped_gemm_fp8(*arguments, out=workspace[4:].view(torch.bfloat16))
+    assert_product(problem, beside, "out just after a")
+
+
+def test_autograd_learns_of_a_write_through_a_pointer():
+    def write(out):
+        ctypes.memset(out.data_ptr(), 0, out.nbytes)
+
+    operator = operators.define_writing("test_write", "(Tensor(a!) out) -> ()", write, write)
+    out = torch.ones(3)
+    loss = (torch.ones(3, requires_grad=True) * out).sum()
+    operator(out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        operator(unversioned := torch.ones(3))
+    assert not unversioned.any()

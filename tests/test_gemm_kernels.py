@@ -256,6 +256,8 @@ def test_the_form_follows_the_rows_that_an_expert_has():
     chosen = [launchers.choose(128 * rows, 128, 2048, 132) for rows in (0, 1, 32, 33, 128, 129)]
     assert chosen == [PLANS[name] for name in 3 * ["narrow"] + 2 * ["wide"] + ["wide, cluster"]]
     assert launchers.choose(256, 1, 2048, 132) == PLANS["narrow"]  # 16 wide tiles for 132 SMs
+    assert launchers.choose(129, 1, 4096, 132) == PLANS["narrow"]
+    assert launchers.choose(1024, 1, 4096, 132) == PLANS["wide, cluster"]
 
 
 def test_the_first_call_loads_every_kernel_that_a_later_one_may_launch():

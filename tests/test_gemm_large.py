@@ -14,7 +14,7 @@ from test_gemm_kernels import (
     swiglu_epilogue,
 )
 
-from flagline.kernels import jit
+from flagline.kernels import driver, jit
 from flagline.kernels.gemm import launchers
 from flagline.kernels.gemm.api import grouped_gemm_fp8
 
@@ -101,6 +101,8 @@ def replay_with_new_routing(device, plans):
             arguments = [*problem.operands(device), problem.offsets(device)]
             if graph is None:
                 statics, out = arguments, Guarded(rows, 1032, torch.bfloat16, device)
+                jit._loaded.clear()  # so that the kernels are loaded inside the capture
+                driver._module.cache_clear()
                 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                     grouped_gemm_fp8(*statics, out=out.tensor)
             for static, new in zip(statics, arguments, strict=True):

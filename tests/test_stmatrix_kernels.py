@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from cuda.bindings import driver as cuda
 from emulation import emulate
 from harness.kernels import ALL_RIGHT, assert_compile_cleanly, assert_same_bits
 from test_stmatrix import copy_engine_offsets, legal_schedules
 
-from flagline.kernels import driver, jit
+from flagline.kernels import jit
 from flagline.kernels.compiler import Source
 from flagline.kernels.hopper import tensor_map
 from flagline.kernels.hopper.stmatrix import Schedule
@@ -67,28 +66,14 @@ def kernel_for(schedules):
 
 
 def slab_map(out, schedule):
-    """The library's maps have the widest swizzle, so the others need a GPU's driver."""
+    """The emulator's maps have the widest swizzle, so the others need a GPU's driver."""
     if schedule.swizzle == tensor_map.BOX_BYTES:
         return tensor_map.describe(out, schedule.stored_rows)
     if not out.is_cuda:
         return None
-    mode = f"{schedule.swizzle}B" if schedule.swizzle else "NONE"
-    with driver.on_device(out.device.index):
-        encoded = driver.call(
-            "cuTensorMapEncodeTiled",
-            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            3,
-            out.data_ptr(),
-            [cuda.cuuint64_t(size) for size in reversed(out.shape)],
-            [cuda.cuuint64_t(2 * out.stride(dim)) for dim in (1, 0)],
-            [cuda.cuuint32_t(side) for side in (schedule.slab_bytes // 2, schedule.stored_rows, 1)],
-            [cuda.cuuint32_t(1) for _ in range(3)],
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{mode}"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return tensor_map.TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
+    sizes, strides = tuple(reversed(out.shape)), (2 * out.stride(1), 2 * out.stride(0))
+    box = schedule.stored_rows, schedule.slab_bytes, schedule.swizzle != 0
+    return tensor_map.encode(out.device, tensor_map.Boxes(out.data_ptr(), 2, sizes, strides, *box))
 
 
 def check_schedules(device, schedules):

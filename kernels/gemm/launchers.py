@@ -71,10 +71,10 @@ _CHOICES = Plan(NARROW), Plan(WIDE), Plan(WIDE, cluster=2)
 
 
 def choose(expected_rows: int, experts: int, columns: int, sms: int) -> Plan:
-    """Narrow tiles also serve a product so small that each of them has an SM to itself."""
+    """Narrow tiles also serve a product so small that wide ones would leave most SMs idle."""
     each = -(-expected_rows // experts)
     down = -(-each // NARROW.tile_rows)
-    if down <= 1 or experts * down * tiles(columns) <= sms:
+    if down <= 1 or experts * down * tiles(columns) <= 2 * sms:
         return Plan(NARROW)
     # Blocks can share b only where an expert has more than one tile of rows.
     return Plan(WIDE, cluster=2 if each > WIDE.tile_rows else 1)

@@ -67,8 +67,12 @@ __device__ __forceinline__ void load_tiles(const Job& job, typename Form::Shared
   using Shared = typename Form::Shared;
   Scheduler<Shared::kRows, Form::kShortRows, Shared::kOutBlocks> scheduler(job);
   typename Shared::Cursor at;
+  u32 turn = blockIdx.x - blockIdx.x % kCluster;
 #pragma unroll 1
-  for (int index = blockIdx.x - blockIdx.x % kCluster;; index += gridDim.x) {
+  for (int wave = 0;; wave += gridDim.x) {
+    const int index = wave + turn;
+    // Short tiles come at even intervals, which a fixed turn could miss in every wave.
+    turn = turn + kCluster < gridDim.x ? turn + kCluster : 0;
     Tile tile = scheduler.locate(index);
     if (tile.expert < 0) break;
     bool shares_b = false;

@@ -20,7 +20,7 @@ def _define(name: str, outputs: str) -> Any:
     inputs = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? offsets"
     schema = f"({inputs}, {outputs}, SymInt expected_rows, bool early) -> ()"
     cpu, cuda = getattr(reference, name), getattr(launchers, name)
-    return operators.define(name, schema, cpu, cuda, lambda *arguments: None)
+    return operators.define_writing(name, schema, cpu, cuda)
 
 
 gemm = _define("gemm", "Tensor(a!) out")

@@ -9,8 +9,10 @@ namespace flagline {
 // One block's scales, read from global memory a step ahead so that no product waits for one.
 class BlockScales {
  public:
+  // threadIdx.y is 0. A scale that is known to be the same in every lane is moved to a uniform
+  // register at once, which waits for the load.
   __device__ BlockScales(const Job& job, u32 first)
-      : first_(first), next_(load_constant(job.b_scale + first)) {}
+      : first_(first + threadIdx.y), next_(load_constant(job.b_scale + first_)) {}
 
   // For each step in turn.
   __device__ __forceinline__ float take(const Job& job, int step) {

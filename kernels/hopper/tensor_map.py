@@ -13,19 +13,21 @@ from cuda.bindings import driver as cuda
 from flagline.kernels import driver
 
 ALIGNMENT = 16  # of a tensor's first byte, and of each stride but the innermost
-BOX_BYTES = 128  # the width of every box, and of its swizzle
+BOX_BYTES = 128  # the width of the kernels' boxes, and of their swizzle
 TensorMap = ctypes.c_uint8 * 128
 _MAP_ALIGNMENT = 128  # of the map that the driver writes
 
 
 class Boxes(NamedTuple):
-    """A tensor of three dimensions, innermost first, and the height of its boxes."""
+    """A tensor of three dimensions, innermost first, and the shape of its boxes."""
 
     address: int
     item_bytes: int
     sizes: tuple[int, int, int]
     stride_bytes: tuple[int, int]
     box_rows: int
+    box_bytes: int = BOX_BYTES
+    swizzled: bool = True  # by the width of a box
 
 
 def is_mappable(x: torch.Tensor) -> bool:
@@ -51,6 +53,7 @@ def encode(device: torch.device, boxes: Boxes) -> ctypes.Array[ctypes.c_uint8]:
     """A map holds only these numbers, so it stays right when the memory is reused."""
     types = cuda.CUtensorMapDataType
     element = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
+    swizzle = f"{boxes.box_bytes}B" if boxes.swizzled else "NONE"
     room = (ctypes.c_uint8 * (ctypes.sizeof(TensorMap) + _MAP_ALIGNMENT))()
     encoded = TensorMap.from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
     with driver.on_device(device.index):
@@ -61,10 +64,10 @@ def encode(device: torch.device, boxes: Boxes) -> ctypes.Array[ctypes.c_uint8]:
             ctypes.c_void_p(boxes.address),
             (ctypes.c_uint64 * 3)(*boxes.sizes),
             (ctypes.c_uint64 * 2)(*boxes.stride_bytes),
-            (ctypes.c_uint32 * 3)(BOX_BYTES // boxes.item_bytes, boxes.box_rows, 1),
+            (ctypes.c_uint32 * 3)(boxes.box_bytes // boxes.item_bytes, boxes.box_rows, 1),
             (ctypes.c_uint32 * 3)(1, 1, 1),
             int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+            int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
             int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
             int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )

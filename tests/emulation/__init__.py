@@ -118,7 +118,8 @@ def emulate(sms=4, seed=0, timeout_s=60.0):
 
 def _encode(device, boxes):
     """Has the limits of cuTensorMapEncodeTiled, and the layout of Map in copies.cpp."""
-    address, item_bytes, sizes, stride_bytes, box_rows = boxes
+    address, item_bytes, sizes, stride_bytes, box_rows, *swizzle = boxes
+    assert swizzle == [128, True], "only the widest swizzle is emulated"
     rules = {
         "items have 1 or 2 bytes": item_bytes in (1, 2),
         "the address is a multiple of 16, and not 0": address and address % 16 == 0,
