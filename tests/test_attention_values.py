@@ -210,7 +210,7 @@ def test_the_order_of_warps_changes_no_bit():
 
 
 @needs_compiler
-@pytest.mark.parametrize("groups", [4, 5, 16, 17, 33])  # around each combine kernel's batch
+@pytest.mark.parametrize("groups", [4, 5, 17, 18, 33])  # around each combine kernel's batch
 def test_top_k_2051_in_uneven_groups(groups):
     problem = make_problem("cpu", 1, 3, 2051, tokens=3000)
     problem.indices[0, :600] = -1  # so the first groups are empty

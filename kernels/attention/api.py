@@ -118,7 +118,7 @@ def _check_kv(kv: Tensor, q: Tensor, kv_format: str) -> None:
             f"but kv has shape {list(kv.shape)}"
         )
     if math.prod(kv.shape[:-1]) > _MOST_TOKENS:
-        raise ValueError(f"kv may have {_MOST_TOKENS} tokens, not shape {list(kv.shape)}")
+        raise ValueError(f"kv may have at most {_MOST_TOKENS} tokens, not {list(kv.shape[:-1])}")
 
 
 def _check_indices(indices: Tensor, q: Tensor) -> None:
@@ -132,4 +132,4 @@ def _check_indices(indices: Tensor, q: Tensor) -> None:
             f"{list(q.shape)}, not {list(indices.shape)}"
         )
     if indices.shape[-1] > _MOST_TOKENS:
-        raise ValueError(f"top-k may be {_MOST_TOKENS}, not {indices.shape[-1]}")
+        raise ValueError(f"top-k may be at most {_MOST_TOKENS}, not {indices.shape[-1]}")

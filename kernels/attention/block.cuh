@@ -21,14 +21,19 @@ __device__ __forceinline__ u32 warp_in_group() { return threadIdx.x / 32 % kGrou
 
 // 64 rows of 64 16-bit columns, with the 128-byte swizzle.
 struct alignas(1024) Slab {
-  Vec chunks[64][8];
+  u8 bytes[64 * 128];
 
-  __device__ __forceinline__ Vec& at(u32 row, u32 chunk) { return chunks[row][chunk ^ row % 8]; }
+  // Of a row's chunk of 16 bytes.
+  static __device__ constexpr u32 offset(u32 row, u32 chunk) {
+    return 128 * row + 16 * (chunk ^ row % 8);
+  }
+
+  __device__ __forceinline__ u8* row(u32 number) { return bytes + 128 * number; }
 
   // Each lane gives a product's registers for columns 16 step to 16 step + 15 of its warp's rows.
   __device__ __forceinline__ void store_fragment(int step, const u32 (&pairs)[4]) {
-    const u32 row = kWarpRows * warp_in_group() + lane() % 16;
-    store_matrices<false>(shared_address(&at(row, 2 * step + lane() / 16)), pairs);
+    const u32 at = offset(kWarpRows * warp_in_group() + lane() % 16, 2 * step + lane() / 16);
+    store_matrices<false>(shared_address(this) + at, pairs);
   }
 
   // For a product that sums over the columns, 16 at a step.

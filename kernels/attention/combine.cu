@@ -8,11 +8,11 @@ namespace flagline {
 
 constexpr int kThreads = 128;
 
-// Every run of kBatch lanes holds the same values, and each lane gets their sum or maximum.
-template <int kBatch, bool kMaximum>
-__device__ __forceinline__ float across_batch(float value) {
+// Every run of kLanes holds the same values, and each lane gets their sum or maximum.
+template <int kLanes, bool kMaximum>
+__device__ __forceinline__ float across(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kBatch; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     const float other = __shfl_xor_sync(kAllLanes, value, distance);
     value = kMaximum ? fmaxf(value, other) : value + other;
   }
@@ -21,38 +21,40 @@ __device__ __forceinline__ float across_batch(float value) {
 
 template <int kBatch>
 __device__ __forceinline__ void combine(const CombineJob& job) {
+  constexpr int kLanes = kBatch <= 4 ? 4 : 32;  // of which each reads one group's summary
   const u32 lane = threadIdx.x % 32, half = threadIdx.x / 32 % 2;
   const u32 result = blockIdx.x * (kThreads / 64) + threadIdx.x / 64;  // row x heads + head
   const u32 first = result / job.heads * job.groups * job.heads + result % job.heads;
   const u32 column_bytes = 2 * kHalfValues * half + sizeof(Vec) * lane;
   const u8* next = job.partials + u64{first} * 2 * kValues + column_bytes;
+  const u32 groups = result < job.rows * job.heads ? job.groups : 0;
   await_previous_kernel();
-  if (result >= job.rows * job.heads) return;
 
   float sums[8] = {}, base = kLowest, total = 0;
 #pragma unroll 1
   for (u32 start = 0; start < job.groups; start += kBatch) {
     Summary summary = {kLowest};
-    if (const u32 group = start + lane % kBatch; group < job.groups) {
+    if (const u32 group = start + lane % kLanes; group < min(start + kBatch, groups)) {
       summary = job.summaries[first + group * job.heads];
     }
     Vec partials[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, next += job.heads * 2 * kValues) {
-      partials[i] = load_vec_if(start + i < job.groups, next);
+      partials[i] = load_vec_if(start + i < groups, next);
     }
+    // Without a branch here, ptxas waits for the summary before it issues the last loads.
+    if (groups == 0) return;
 
-    const float top = across_batch<kBatch, true>(summary.base), highest = fmaxf(base, top);
+    const float top = across<kLanes, true>(summary.base), highest = fmaxf(base, top);
     const float factor = fast_exp2(base - highest), weight = fast_exp2(summary.base - highest);
     const float unit = weight * (half ? summary.unit[1] : summary.unit[0]);
     base = highest;
-    total = total * factor + across_batch<kBatch, false>(weight * summary.total);
+    total = total * factor + across<kLanes, false>(weight * summary.total);
 #pragma unroll
     for (float& sum : sums) sum *= factor;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      // This branch also keeps ptxas from moving each load down to its use.
-      if (i > 0 && start + i >= job.groups) break;
+      if (i > 0 && start + i >= groups) break;
       const float multiplier = __shfl_sync(kAllLanes, unit, i);
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
@@ -76,8 +78,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 10) combine_few(const Com
   combine<4>(job);
 }
 
+// One more than 16, for a top-k that is a little over a power of two.
 extern "C" __global__ void __launch_bounds__(kThreads, 4) combine_many(const CombineJob job) {
-  combine<16>(job);
+  combine<17>(job);
 }
 
 }  // namespace flagline

@@ -18,8 +18,8 @@ __device__ __forceinline__ const u8* find_row(const PartialJob& job, u32 index) 
   return job.kv + (i64(u64{index} * job.token_stride) + page * job.page_gap);
 }
 
-// Asks for a tile when the values of the one kAhead before it have been summed. The gatherer then
-// starts on the tile two ahead, so memory has at least the time of one tile to answer.
+// Asks for a tile when the values of the one kAhead before it have been summed. By then the
+// gatherer has begun the tile two ahead, so memory has more than the time of one tile to answer.
 class Prefetcher {
  public:
   __device__ __forceinline__ Prefetcher(const PartialJob& job, const Share& share)
@@ -67,16 +67,39 @@ __device__ __forceinline__ Vec dequantize(u32 first, u32 second, float scale) {
   return values;
 }
 
-// One lane's eighth of a cache row. Eight lanes load 128 adjacent bytes at a time.
-//
+__device__ __forceinline__ void put(u8* to, const Vec& v) { *reinterpret_cast<Vec*>(to) = v; }
+
 // A run's codes fill a row of two slabs, and the same chunk of both is in the same banks. So the
 // four lanes of the second slab store their odd chunk first, and the others their even one.
+__device__ __forceinline__ bool odd_first() { return lane() / 4 % 2; }
+
+// Where a lane's chunks go, in bytes from the start of a tile. They are opaque so that each store
+// is one of them plus a constant, and not a register of its own.
+struct Places {
+  u32 first, second, rope;
+
+  __device__ __forceinline__ explicit Places(u32 token) {
+    const u32 chunk = 2 * (lane() % 4) + odd_first();
+    first = opaque(odd_first() * sizeof(Slab) + Slab::offset(token, chunk));
+    second = opaque(odd_first() * sizeof(Slab) + Slab::offset(token, chunk ^ 1));
+    rope = opaque((kSlabs - 1) * sizeof(Slab) + Slab::offset(token, kScaled ? lane() % 8 : chunk));
+  }
+
+  __device__ __forceinline__ void clear(u8* rows) const {
+#pragma unroll 1
+    for (int run = 0; run < kRuns; ++run) {
+      put(rows + first + 2 * run * sizeof(Slab), {});
+      put(rows + second + 2 * run * sizeof(Slab), {});
+    }
+    if (kRope) put(rows + rope, {});
+  }
+};
+
+// One lane's eighth of a cache row. Eight lanes load 128 adjacent bytes at a time.
 struct Piece {
   Vec codes[kRuns];
   Vec scales;
   Vec rope;
-
-  static __device__ __forceinline__ bool odd_first() { return lane() / 4 % 2; }
 
   // A masked token's row is not read, and counts as zeros.
   static __device__ __forceinline__ Piece load(const PartialJob& job, u32 index) {
@@ -105,62 +128,67 @@ struct Piece {
             kScaled ? rope : order(rope)};
   }
 
-  __device__ __forceinline__ void store(Slab* tile, u32 token, u32 below) const {
-    const auto at = [&](Slab& slab, u32 chunk) -> Vec& {
-      return (&slab.at(token, chunk))[8 * below];
-    };
-    const u32 chunk = 2 * (lane() % 4) + odd_first();
+  // `rows` is a tile's first slab, from a row that is a multiple of 8.
+  __device__ __forceinline__ void store(u8* rows, const Places& places) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const float scale = __uint_as_float(scales.word[run]);
-      Slab& slab = (tile + odd_first())[2 * run];
-      at(slab, chunk) = dequantize(codes[run].word[0], codes[run].word[1], scale);
-      at(slab, chunk ^ 1) = dequantize(codes[run].word[2], codes[run].word[3], scale);
+      const u32* words = codes[run].word;
+      put(rows + places.first + 2 * run * sizeof(Slab), dequantize(words[0], words[1], scale));
+      put(rows + places.second + 2 * run * sizeof(Slab), dequantize(words[2], words[3], scale));
     }
-    Slab& last = tile[kSlabs - 1];
-    if constexpr (kRope && kScaled) at(last, lane() % 8) = rope;
-    if constexpr (kRope && !kScaled) at(last, chunk) = dequantize(rope.word[0], rope.word[1], 1);
+    if (kRope) put(rows + places.rope, kScaled ? rope : dequantize(rope.word[0], rope.word[1], 1));
   }
 };
 
-// The loop's shape is what ptxas keeps. It tracks all loads that cross an iteration with one
-// counter, so a use waits for every one of them: hence one batch in flight, moved out of its
-// registers before the next is issued. And the wait for the ring keeps the loads from sinking
-// below the conversions.
+// ptxas tracks a loop's loads with one counter, so that a use of any waits for all. Hence one batch
+// is in flight, and moves out of its registers before the next is issued. The wait for the ring,
+// being a branch, keeps the loads from sinking below the conversions.
 __device__ __forceinline__ void gather_tiles(const PartialJob& job, const Share& share,
                                              Shared& shared) {
   constexpr int kBatchTokens = kTileTokens / 2, kPieceTokens = kGroupThreads / 8;
   constexpr int kPieces = kBatchTokens / kPieceTokens;
   const u32 token = threadIdx.x % kGroupThreads / 8;
   u32 indices[kPieces];
-  Piece loading[kPieces];
+  Piece loading[kPieces], pieces[kPieces];
   const auto load_indices = [&](u32 batch) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       indices[i] = share.index(batch * kBatchTokens + i * kPieceTokens + token);
     }
   };
-  const auto load_batch = [&](u32 batch) {
+  const auto start_batch = [&](u32 batch) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) loading[i] = Piece::load(job, indices[i]);
     load_indices(batch + 1);
   };
+  const auto take_batch = [&] {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = loading[i].ordered();
+  };
   load_indices(0);
-  load_batch(0);
+  start_batch(0);
+  take_batch();
 
+  const Places places(token);
   TileRing::Cursor at;
 #pragma unroll 1
   for (u32 batch = 0; batch < 2 * share.tiles; ++batch) {
-    Piece pieces[kPieces];
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces[i] = loading[i].ordered();
-    load_batch(batch + 1);
+    start_batch(batch + 1);
     if (batch % 2 == 0) shared.tile_ring.await_empty(at);
+    u8* rows = shared.tiles[at.stage]->row(batch % 2 * kBatchTokens);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      pieces[i].store(shared.tiles[at.stage], token, batch % 2 * kBatchTokens + i * kPieceTokens);
+      // The branch also keeps ptxas from converting both pieces at once, for which it would spill.
+      u8* to = rows + Slab::offset(i * kPieceTokens, 0);
+      if (batch * kBatchTokens + i * kPieceTokens < share.count) {
+        pieces[i].store(to, places);
+      } else {
+        places.clear(to);
+      }
     }
     if (batch % 2 == 1) publish(shared.tile_ring.full[at.stage]), at.advance();
+    take_batch();
   }
 }
 

@@ -12,6 +12,7 @@
 namespace flagline {
 
 constexpr int kThreads = 3 * kGroupThreads;
+// The follower's sums alone take 128, and with 152 ptxas ignores all three.
 constexpr int kLeaderRegisters = 192, kFollowerRegisters = 160, kGathererRegisters = 152;
 constexpr int kSumsDone = 1;  // a named barrier
 constexpr int kTileSteps = kTileTokens / 16;
@@ -74,7 +75,7 @@ __device__ __forceinline__ void store_sums(const PartialJob& job, const Share& s
     fence_async_shared();
     __syncwarp();
     if (elect_lane()) {
-      store_box(shared.q[slab].chunks[top], job.out, slab * kSlabColumns, share.first_head + top,
+      store_box(shared.q[slab].row(top), job.out, slab * kSlabColumns, share.first_head + top,
                 share.part);
     }
   }
@@ -101,13 +102,13 @@ __device__ __forceinline__ void finish(const PartialJob& job, const Share& share
   const u32 head = share.first_head + head_at(side);
   if (lane() % 4 < 2 && head < job.heads) {
     const u64 at = u64{share.part} * job.heads + head;
-    if (job.groups > 1) job.summaries[at].unit[half] = power_of_two(-pick(exponents, side));
-    if (job.groups > 1 && half == 0) {
-      job.summaries[at].base = pick(base, side);
-      job.summaries[at].total = pick(totals, side);
-    }
-    if (job.groups == 1 && half == 0)
+    if (job.groups > 1) {
+      Summary& summary = job.summaries[at];
+      summary.unit[half] = power_of_two(-pick(exponents, side));
+      if (half == 0) summary.base = pick(base, side), summary.total = pick(totals, side);
+    } else if (half == 0) {
       job.lse[at] = natural_lse(pick(base, side), pick(totals, side));
+    }
   }
   __syncwarp();
   if (elect_lane()) commit_stores(), await_stores_read();

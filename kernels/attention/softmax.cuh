@@ -61,8 +61,9 @@ struct Softmax {
 
   // Masking selects, where adding -inf would let a NaN in q into a row with no valid token.
   static __device__ __forceinline__ void scale_and_mask(Scores& scores, float scale, u64 valid) {
+    // Never fused into the subtraction of the base, which must give zero for the score that set it.
 #pragma unroll
-    for (float& score : scores) score *= scale;
+    for (float& score : scores) score = __fmul_rn(score, scale);
     if (valid == ~u64{0}) return;
     valid >>= 2 * (lane() % 4);
 #pragma unroll
