@@ -261,8 +261,8 @@ def test_the_form_follows_the_rows_that_an_expert_has():
 
 
 def test_the_first_call_loads_every_kernel_that_a_later_one_may_launch():
-    operands = make_problem([1], 8, 16).operands("cpu")
-    out = torch.zeros(1, 8, dtype=torch.bfloat16)
+    operands = make_problem([1], 1024, 16).operands("cpu")
+    out = torch.zeros(1, 1024, dtype=torch.bfloat16)
     with emulate(sms=2, seed=0), mock.patch.multiple(jit, load=mock.DEFAULT, launch=mock.DEFAULT):
         for expected_rows in range(0, 400, 20):
             launchers.gemm(*operands, None, out, expected_rows)
