@@ -80,8 +80,8 @@ class FusedMoE(Frozen):
                 _check_dispatcher(dispatcher, sizes, device, unused)
             self.dispatcher, self.device = dispatcher, dispatcher.device
             # A GEMM that starts early behind another holds idle SMs, which a rank on the same GPU
-            # could use. It is safe either way, so a guess at the sharing will do.
-            self._early = dispatcher.size <= torch.cuda.device_count()
+            # could use.
+            self._early = not dispatcher._usable().shares_gpu
             # Buffers made in inference mode could not be loaded into outside it.
             with torch.inference_mode(False), torch.no_grad():
                 dispatcher.prepare(lambda: self._load(experts, router, bias, shared))
