@@ -16,6 +16,7 @@ from harness.rmsnorm import EPS, check, check_special_rows, compare
 
 import flagline
 from flagline.collectives import cuda_engine, rmsnorm
+from flagline.collectives.host import HostGroup
 from flagline.ipc.segment import HostScratch
 from flagline.ipc.topology import Link
 from flagline.kernels import compiler, driver, jit
@@ -130,7 +131,7 @@ def emulated_gpu(world, link=Link.NVLINK, timeout=None, **knobs):
             (torch._C, "_cuda_getCurrentRawStream", lambda _: 0),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))
-        if world.size > 1:
+        if world.size > 1 and isinstance(host, HostGroup):
             common = host._board, host._knobs, host._error, "a test"
             host._cuda = EmulatedEngine(host._exchange.branch("cuda"), world.device, *common)
             host._engine = lambda *_: host._cuda
@@ -165,12 +166,25 @@ def emulated_values(world, dtype, link, knobs, name):
         (1, BF16, Link.NVLINK, {}, "rmsnorm_local"),
         (2, BF16, Link.NVLINK, {"SHOTS": 1}, "rmsnorm_ll128"),
         (3, BF16, Link.NVLINK, {"SHOTS": 2}, "rmsnorm_ll128"),
-        (3, FP16, Link.PCIE, {"SHOTS": 2}, "rmsnorm_warpsync"),
+        (5, FP16, Link.PCIE, {"SHOTS": 2}, "rmsnorm_warpsync"),
         (2, FP32, Link.NVLINK, {"SHOTS": 1, "TIER": "bulk"}, "rmsnorm_bulk"),
     ],
 )
 def test_emulated_results_have_the_references_bits(ranks, size, dtype, link, knobs, name):
     ranks(emulated_values, size, dtype, link, knobs, name)
+
+
+def emulated_hosts(world):
+    with emulated_gpu(world, HOST_ID=world.rank) as (_, call, launches):
+        for shape in ((100,), (0, 8), (2, 3, 256)):
+            check(world, call, shape, quantize=True)
+    assert [kernel.name for kernel, _ in launches] == ["rmsnorm_local"] * 2
+
+
+@needs_compiler
+@pytest.mark.cpu
+def test_several_hosts_run_an_all_reduce_and_then_the_local_kernel(ranks):
+    ranks(emulated_hosts, 2)
 
 
 def emulated_mixing(world):

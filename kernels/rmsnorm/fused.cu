@@ -61,11 +61,15 @@ __device__ __noinline__ void spoil(const Rows& rows, u64 top) {
 template <class Link>
 __device__ __forceinline__ void all_reduce_rmsnorm(const Launch& launch, const Rows& rows) {
   Link link(launch);  // it waits for the kernel before, so no tensor may be read above this
-  const Band weight = Band::of_weight(rows, 0);
+  // The weight's loads hide behind the wait for the peers, if their windows leave it registers.
+  constexpr bool kWeightFirst = kRanks <= 4;
+  Band weight = kWeightFirst ? Band::of_weight(rows, 0) : Band{};
 #pragma unroll 1
   for (u64 top = u64{blockIdx.x} * rows.batch;;) {
     const Batch batch(rows, top);
-    if (!__syncthreads_and(stage(link, rows, batch))) {
+    const bool ok = stage(link, rows, batch);
+    if (!kWeightFirst) weight = Band::of_weight(rows, 0);
+    if (!__syncthreads_and(ok)) {
       await_copies<0>();
       return spoil(rows, top);
     }

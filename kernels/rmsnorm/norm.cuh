@@ -53,8 +53,20 @@ struct Batch {
         bytes(count * rows.row_bytes()) {}
 };
 
-__device__ __forceinline__ Vec add_residual(const Vec& sum, const Vec& residual) {
-  return narrow<kDtype>(Sum::combine(Call{}, widen<kDtype>(sum), residual));
+// A sum of two needs no widening: fp32 has more than twice the digits of a 16-bit float, so
+// rounding through it gives the same bits.
+__device__ __forceinline__ Vec add_two(const Vec& a, const Vec& b) {
+  Vec sum;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 x = a.word[i], y = b.word[i];
+    if constexpr (kDtype == Dtype::kFloat32) {
+      sum.word[i] = __float_as_uint(__fadd_rn(__uint_as_float(x), __uint_as_float(y)));
+    } else {
+      sum.word[i] = kDtype == Dtype::kBfloat16 ? add_bfloats(x, y) : add_halves(x, y);
+    }
+  }
+  return sum;
 }
 
 // A thread's runs among kBand of a row, from run `first` on. Those past the row's end are zeros.

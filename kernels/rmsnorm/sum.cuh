@@ -72,7 +72,7 @@ struct StagedSum {
     for (int i = 0; i < kWindowVecs; ++i) {
       if (const int offset = Link::offset(i); offset < bytes) {
         Vec& staged = dynamic_vecs()[u32(at + offset) / 16];
-        staged = add_residual(sum[i], Vec(staged));
+        staged = add_two(sum[i], Vec(staged));
       }
     }
   }
@@ -102,6 +102,7 @@ struct StagedSum {
   // In rank order, by selects: a run-time index would move the windows to local memory.
   __device__ __forceinline__ Vec combine(const Vec& own, const Window (&theirs)[kPeers],
                                          int i) const {
+    if (kRanks == 2) return add_two(own, theirs[0][i]);
     const int rank = link.launch.rank;
     const auto from = [&](int r) {
       Vec v = own;
