@@ -136,6 +136,9 @@ class _Private:
         with self._lock:
             if (stream := torch._C._cuda_getCurrentRawStream(self._index)) != self._order.ready:
                 self._order.follow(stream)
+                if self._order.ready == stream:  # it is not being captured
+                    # Or a workspace that is dropped unclosed would be reused under its kernels.
+                    self._memory.record_stream(torch.cuda.current_stream(self._index))
             launch()
 
     def drain(self) -> None:

@@ -3,6 +3,7 @@
 test_dispatch_emulated.py runs the same rank functions on the emulated kernels.
 """
 
+import gc
 import itertools
 from unittest import mock
 
@@ -211,6 +212,25 @@ def on_two_streams(world):
 @pytest.mark.parametrize("size", [1, 2])
 def test_calls_keep_their_order_across_streams(ranks, size):
     ranks(on_two_streams, size, backend=backend(size))
+
+
+def dropped_while_queued(world):
+    torch.cuda.empty_cache()
+    d = Dispatcher(hidden=1024, experts=4, top_k=4, max_tokens=1024, device=world.device)
+    given, nbytes = inputs(d, 1024, "random", 0, 0), d.nbytes
+    gc.collect()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        world.delay(0.05)
+        d.dispatch(given.x, given.ids)
+    del d
+    successor = torch.zeros(nbytes, dtype=torch.uint8, device=world.device)
+    torch.cuda.synchronize()
+    assert not successor.any(), "a dispatch wrote to memory that torch had given to another tensor"
+
+
+@pytest.mark.cuda
+def test_a_dropped_workspace_outlives_its_calls_on_another_stream(ranks):
+    ranks(dropped_while_queued, 1, backend=None)
 
 
 def a_prefill(world):

@@ -208,6 +208,21 @@ def test_one_rank_stays_inside_its_tensors_and_never_waits(seed, front):
     assert [kernel.name for kernel, _ in launches] == ["plan", "scatter", "gather"]
 
 
+@pytest.mark.parametrize("captured", [False, True])
+def test_torch_hears_of_each_eager_stream_that_uses_one_rank_s_workspace(captured):
+    with (
+        emulated_peers(),
+        Dispatcher(**usual.SMALL, device="cpu") as d,
+        mock.patch.object(torch.cuda, "current_stream") as current,
+        mock.patch.object(torch.Tensor, "record_stream") as record,
+    ):
+        order = d._transport._workspace._order
+        order.follow = lambda stream: setattr(order, "ready", None if captured else stream)
+        for _ in range(2):
+            d.dispatch(*inputs(d, 1, "random", 0, 0)[:2])
+    assert record.call_args_list == ([] if captured else [mock.call(current.return_value)])
+
+
 def test_rows_past_32_bits():
     """The rows before them are only pretended: their pages are never touched."""
     layout = Layout(1, hidden=7168, experts=1, top_k=1, max_tokens=600_000)
