@@ -1,7 +1,7 @@
 """Check and time FusedMoE: one rank beside MegaMoE and transformers, and several beside NCCL.
 
-Every result is first compared, token by token, with the unfused bf16 layer. The status is 1 if a
-result is wrong, a launch fails, or on a GPU a target is missed or its peer cannot run.
+The first and the last timed results are compared, token by token, with the unfused bf16 layer. The
+status is 1 if one is wrong, a launch fails, or on a GPU a target is missed or its peer cannot run.
 """
 
 import argparse
