@@ -11,10 +11,12 @@ from harness.attention import (
     NAN_BYTE,
     VARIANTS,
     Problem,
+    assert_within,
     check,
     join_rows,
     keys_of,
     make_problem,
+    oracle,
 )
 from harness.kernels import assert_same_bits, guarded_outputs
 
@@ -89,6 +91,19 @@ def scores_may_climb_or_fall(device):
     check(problem._replace(scale=0.04), usual=False)
 
 
+def scores_may_be_peaked_or_huge(device):
+    problem = make_problem(device, 1, 16, 200)
+    for scale in (1, 1e6):
+        check(problem._replace(scale=scale))
+
+
+def keys_may_be_tiny_or_huge(device):
+    """Both are far outside the range of the fp16 partials."""
+    for size in (1e-30, 1e25):
+        problem = make_problem(device, 1, 8, 131, size=size)
+        check(problem._replace(scale=0.02 / size), usual=False)
+
+
 def the_scale_may_be_zero_or_negative(device):
     problem = make_problem(device, 1, 8, 70)
     for scale in (0, -0.2):
@@ -150,6 +165,8 @@ CASES = [
     an_empty_cache_gives_zeros,
     one_valid_token_gives_its_value,
     scores_may_climb_or_fall,
+    scores_may_be_peaked_or_huge,
+    keys_may_be_tiny_or_huge,
     the_scale_may_be_zero_or_negative,
     a_nan_spoils_only_what_depends_on_it,
     the_peers_axes_are_accepted,
@@ -195,6 +212,22 @@ def test_emulated(case, groups):
     with emulate(seed=CASES.index(case) + 100 * groups) as launches:
         run_on_kernels(case, "cpu", groups, place)
     assert launches
+
+
+@needs_compiler
+def test_a_late_peak_is_rounded_only_once():
+    """Its weight is 17 to 60 times that of the others, whose values are zero."""
+    problem = make_problem("cpu", 1, 16, 65, tokens=65)
+    problem.indices[0] = torch.arange(65)
+    problem.kv[:64] = 0
+    problem.kv.view(torch.bfloat16)[64, -1] = 1
+    problem.q.zero_()[0, :, -1] = torch.linspace(17, 60, 16).log()
+    problem = problem._replace(scale=1.0)
+    with emulate():
+        out, _ = launchers.sparse_decode(*problem[:4], True, 1)
+    expected = oracle(problem)[0]
+    least_error = (expected.bfloat16() - expected).abs()
+    assert_within(out.double(), expected, least_error + 1e-5 * expected.abs(), "the output")
 
 
 @needs_compiler

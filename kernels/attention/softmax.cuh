@@ -50,11 +50,11 @@ __device__ __forceinline__ void rescale(Sums& sums, const float (&factors)[2]) {
   for (int r = 0; r < kHalfValues / 2; ++r) sums[r] *= factors[side_of(r)];
 }
 
-// A head's base need not be its highest score: a weight has the same relative precision at any
-// size. So the base moves only when a weight would pass 2^kHeadroom, and after the first tile the
-// sums are seldom rescaled.
+// A head's base need not be its highest score, and moving it costs a pass over the sums. But only
+// the token at the base has a weight that bf16 holds exactly. So the base moves for a token that
+// outweighs all that its thread has seen, whose rounding would show, or that passes kHeaviest.
 struct Softmax {
-  static constexpr float kHeadroom = 6;
+  static constexpr float kHeaviest = 64;
 
   float base[2] = {kLowest, kLowest};
   float total[2] = {};  // of this thread's tokens
@@ -75,13 +75,19 @@ struct Softmax {
   // `factors` gets what the sums were multiplied by.
   __device__ __forceinline__ void make_room(const Scores& scores, Sums& sums, float (&factors)[2]) {
     const float top[2] = {largest<false>(scores, 0), largest<false>(scores, 1)};
-    factors[0] = factors[1] = 1;
-    if (!__any_sync(kAllLanes, fmaxf(top[0] - base[0], top[1] - base[1]) > kHeadroom)) return;
+    u32 moving[2];  // a bit for each lane
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float limit = fminf(fmaxf(total[side], 1), kHeaviest);
+      moving[side] = __ballot_sync(kAllLanes, fast_exp2(top[side] - base[side]) > limit);
+      factors[side] = 1;
+    }
+    if ((moving[0] | moving[1]) == 0) return;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       // Each head decides for itself, so that its bits do not depend on its neighbours.
       const float highest = quad_max(top[side]);
-      if (highest - base[side] > kHeadroom) {
+      if (moving[side] >> lane() / 4 * 4 & 0xf) {
         factors[side] = fast_exp2(base[side] - highest);
         total[side] *= factors[side];
         base[side] = highest;
