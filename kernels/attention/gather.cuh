@@ -59,7 +59,8 @@ __device__ __forceinline__ Vec dequantize(u32 first, u32 second, float scale) {
   Vec values;
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
-    const u32 halves = e4m3_to_halves(u16((pair < 2 ? first : second) >> pair % 2 * 16));
+    const u32 word = pair < 2 ? first : second;
+    const u32 halves = e4m3_to_halves(pair % 2 ? upper_half(word) : u16(word));
     const float low = half_to_float(u16(halves)), high = half_to_float(u16(halves >> 16));
     values.word[pair] = kScaled ? round_to_bfloats(low * scale, high * scale)
                                 : __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);

@@ -15,4 +15,11 @@ __device__ __forceinline__ Vec load_vec_if(bool wanted, const u8* from) {
   return v;
 }
 
+// The upper half of a word. Unlike a shift, this folds into the instruction that uses it.
+__device__ __forceinline__ u16 upper_half(u32 word) {
+  u16 upper;
+  asm("{ .reg .b16 lower; mov.b32 {lower, %0}, %1; }" : "=h"(upper) : "r"(word));
+  return upper;
+}
+
 }  // namespace flagline
