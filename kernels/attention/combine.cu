@@ -54,7 +54,8 @@ __device__ __forceinline__ void combine(const CombineJob& job) {
     for (float& sum : sums) sum *= factor;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (i > 0 && start + i >= groups) break;
+      // A group past the last adds zeros. A branch for each would serialize their shuffles.
+      if (i % 4 == 1 && i > 1 && start + i >= groups) break;
       const float multiplier = __shfl_sync(kAllLanes, unit, i);
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
