@@ -9,7 +9,7 @@ import functools
 import importlib
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -37,23 +37,33 @@ class Case:
         keys = cache.unpack(kv[self.indices], self.scaled).double()
         scores = self.q.double() @ keys.mT * SCALE
         self.out, self.lse = scores.softmax(-1) @ keys[..., : cache.VALUES], scores.logsumexp(-1)
-        self._times: dict[int, float] = {}
+        self.times: dict[int, float] = {}
+        self.peer_time = math.nan
 
     def groups(self, rule: Rule) -> int:
         sms = jit.gpu(self.q.device).sms
         return launchers.count_groups(rule, *self.q.shape[:2], self.indices.shape[1], sms)
 
-    def time(self, groups: int) -> float:
-        """A split is timed once, so that rules which agree get the same time."""
-        if groups not in self._times:
-            arguments = (self.q, self.kv, self.indices, SCALE, self.scaled, groups)
-            work = functools.partial(launchers.sparse_decode, *arguments)
-            self._times[groups] = self.check_and_time(work, f"{groups} groups")
-        return self._times[groups]
+    def measure(self, splits: Iterable[int], peer: Any = None) -> None:
+        """All in turns, so that a drifting clock favours none. Rules that agree share a time."""
+        arguments = (self.q, self.kv, self.indices, SCALE, self.scaled)
+        splits = sorted(set(splits))
+        works = {
+            f"{groups} groups": functools.partial(launchers.sparse_decode, *arguments, groups)
+            for groups in splits
+        }
+        if peer:
+            works["FlashMLA"] = self.call_of(peer)
+        for who, work in works.items():
+            self.check(*work(), who)
+        times = self.timer.in_turns(list(works.values()))
+        self.peer_time = times.pop() if peer else math.nan
+        self.times = dict(zip(splits, times, strict=True))
 
-    def time_peer(self, peer: Any) -> float:
+    def call_of(self, peer: Any) -> Callable[[], Any]:
+        """Its padding and its schedule are made once, and not timed."""
         padding = -self.indices.shape[1] % 64
-        work = functools.partial(
+        return functools.partial(
             peer.flash_mla_with_kvcache,
             self.q[:, None],
             self.kv.view(-1, PAGE_TOKENS, 1, self.kv.shape[1]),
@@ -66,11 +76,9 @@ class Case:
             indices=torch.nn.functional.pad(self.indices, (0, padding), value=-1)[:, None],
             use_legacy=True,
         )
-        return self.check_and_time(work, "FlashMLA")
 
-    def check_and_time(self, work: Callable[[], Any], who: str) -> float:
+    def check(self, out: torch.Tensor, lse: torch.Tensor, who: str) -> None:
         """The tolerances are FlashMLA's."""
-        out, lse = work()
         out, lse = out.reshape(self.out.shape).double(), lse.reshape(self.lse.shape)
         close = (out - self.out).abs() <= (self.out.abs() * 2.01 / 128).clamp(min=1e-3)
         close_lse = (lse - self.lse).abs() <= (self.lse.abs() * 8.01 / 65536).clamp(min=1e-6)
@@ -78,10 +86,9 @@ class Case:
         if not (close.all() and close_lse.all() and cosine <= 5e-6):
             counts = f"{int((~close).sum())} outputs, {int((~close_lse).sum())} LSEs"
             self.faults.append(f"WRONG with {who} ({counts}, cosine difference {cosine:.1e})")
-        return self.timer(work)
 
     def cell(self, groups: int) -> str:
-        return f"{self.time(groups):8.1f} ({groups:>2})"
+        return f"{self.times[groups]:8.1f} ({groups:>2})"
 
     def report(self, cells: list[str]) -> bool:
         print(self.title, *cells, "", "; ".join(self.faults[:3]) or "ok", flush=True)
@@ -89,27 +96,30 @@ class Case:
 
 
 def beside_peer(case: Case, peer: Any) -> bool:
-    theirs = case.time_peer(peer) if peer else math.nan
+    splits = [case.groups(Rule.DIVISOR), case.groups(Rule.UNEVEN)]
+    case.measure(splits, peer)
+    theirs = case.peer_time
     cells = [f"{theirs:9.1f}"]
-    for groups in map(case.groups, (Rule.DIVISOR, Rule.UNEVEN)):
-        cells += [case.cell(groups), f"{theirs / case.time(groups):5.2f}x"]
+    for groups in splits:
+        cells += [case.cell(groups), f"{theirs / case.times[groups]:5.2f}x"]
     target = 1.2 if len(case.q) <= 48 else 1.0
-    if theirs < target * case.time(case.groups(DEFAULT_RULE)):
+    if theirs < target * case.times[case.groups(DEFAULT_RULE)]:
         case.faults.append(f"under {target}x")
     return case.report(cells)
 
 
 def across_splits(case: Case, verbose: bool) -> bool:
     splits = range(1, launchers.count_tiles(case.indices.shape[1]) + 1)
-    best = min(splits, key=case.time)
-    chosen = case.time(case.groups(DEFAULT_RULE))
-    if chosen > case.time(case.groups(Rule.HALVING)):
+    case.measure(splits)
+    best = min(splits, key=case.times.__getitem__)
+    chosen = case.times[case.groups(DEFAULT_RULE)]
+    if chosen > case.times[case.groups(Rule.HALVING)]:
         case.faults.append("slower than halving")
-    if chosen > 1.05 * case.time(best):
-        case.faults.append(f"{chosen / case.time(best) - 1:.0%} over the best")
+    if chosen > 1.05 * case.times[best]:
+        case.faults.append(f"{chosen / case.times[best] - 1:.0%} over the best")
     passed = case.report([case.cell(groups) for groups in (*map(case.groups, Rule), best)])
     if verbose:
-        print(" " * 11, *(f"{groups}:{case.time(groups):.1f}" for groups in splits))
+        print(" " * 11, *(f"{groups}:{case.times[groups]:.1f}" for groups in splits))
     return passed
 
 
