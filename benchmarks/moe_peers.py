@@ -131,7 +131,11 @@ class AllToAll:
             torch.sub(routing_in(received).transpose(0, 1), shift, out=unpacked[:, :, :tokens])
             local_ids, local_weights = unpacked.flatten(1, 2)
             got = local.dispatch(received.flatten(0, 1), local_ids)
-            inner = fc1(own, Rows(got.data, got.scale, got.offsets, ids.numel()), early=True)
+            inner = fc1(
+                own,
+                Rows(got.data, got.scale, got.offsets, ids.numel(), layer._spare_sms),
+                early=True,
+            )
             fc2(own, inner, got.output, layer._early)
             sums = local.combine(got, local_weights.view(torch.float32))
             dist.all_to_all_single(returned, sums.view(returned.shape), group=group)

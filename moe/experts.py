@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,17 @@ class Rows(NamedTuple):
     scale: Tensor
     offsets: Tensor | None
     expected: int  # a guess at offsets[-1], which picks the GEMM's form
+    spare_sms: int = 0  # that waiting ranks may hold on this GPU
+
+
+def _busy_rows(weights: Packed, rows: Rows) -> int:
+    """As if every expert were two deviations busier than the mean of a random routing.
+
+    An expert with more rows than a tile has reads its weights again.
+    """
+    experts = len(weights.down)
+    spread = 0 if rows.offsets is None else math.isqrt(rows.expected // experts)
+    return rows.expected + 2 * spread * experts
 
 
 def fc1(weights: Packed, rows: Rows, early: bool) -> Rows:
@@ -34,16 +46,17 @@ def fc1(weights: Packed, rows: Rows, early: bool) -> Rows:
             rows.offsets,
             data,
             scale,
-            rows.expected,
+            _busy_rows(weights, rows),
             early,
+            rows.spare_sms,
         )
     return rows._replace(data=data, scale=scale)
 
 
 def fc2(weights: Packed, rows: Rows, out: Tensor, early: bool) -> None:
     if len(out) and len(weights.down):
-        data, scale, offsets, expected = rows
-        ops.gemm(data, scale, weights.down, weights.down_scale, offsets, out, expected, early)
+        operands = rows.data, rows.scale, weights.down, weights.down_scale, rows.offsets
+        ops.gemm(*operands, out, _busy_rows(weights, rows), early, rows.spare_sms)
 
 
 def shared_expert(weights: Packed, x: Tensor, early: bool) -> Tensor:

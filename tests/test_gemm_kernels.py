@@ -260,6 +260,17 @@ def test_the_form_follows_the_rows_that_an_expert_has():
     assert launchers.choose(1024, 1, 4096, 132) == PLANS["wide, cluster"]
 
 
+@pytest.mark.parametrize(("spare_sms", "blocks"), [(0, 8), (1, 6), (7, 2)])
+def test_each_spare_sm_costs_a_cluster(spare_sms, blocks):
+    problem = make_problem([300], 1032, 16)
+    out = torch.zeros(300, 1032, dtype=torch.bfloat16)
+    options = {"spare_sms": spare_sms, "plan": PLANS["wide, cluster"]}
+    with emulate(sms=8, seed=0), mock.patch.object(jit, "launch", wraps=jit.launch) as launch:
+        launchers.gemm(*problem.operands("cpu"), None, out, **options)
+    assert launch.call_args.args[2] == blocks
+    assert_product(problem, out, f"{blocks} blocks")
+
+
 def test_the_first_call_loads_every_kernel_that_a_later_one_may_launch():
     operands = make_problem([1], 1024, 16).operands("cpu")
     out = torch.zeros(1, 1024, dtype=torch.bfloat16)

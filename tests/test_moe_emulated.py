@@ -19,6 +19,8 @@ pytestmark = needs_compiler
 class EmulatedTransport:
     """The GPU's transport of one rank, less its streams. Unwritten rows hold NaN."""
 
+    shares_gpu = False
+
     def __init__(self, layout):
         self._memory = torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8)
         self._memory[: layout.parts["scale"].start] = 0

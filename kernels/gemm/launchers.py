@@ -114,6 +114,7 @@ def _launch(
     out_scale: Tensor | None,
     expected_rows: int,
     early: bool,
+    spare_sms: int,
     plan: Plan | None,
 ) -> None:
     a, a_scale, b, b_scale = inputs
@@ -157,7 +158,7 @@ def _launch(
         job.out_scale, job.out_scale_strides = out_scale.data_ptr(), out_scale.stride()
     if plan.tma_store:
         job.out_map = tensor_map.describe(out, form.box_rows)
-    clusters = min(-(-most_tiles // plan.cluster), sms // plan.cluster)
+    clusters = min(-(-most_tiles // plan.cluster), max(1, sms // plan.cluster - spare_sms))
     jit.launch(a.device, kernel(name, plan), clusters * plan.cluster, job, early)
 
 
@@ -170,9 +171,12 @@ def gemm(
     out: Tensor,
     expected_rows: int = 0,
     early: bool = False,
+    spare_sms: int = 0,
     plan: Plan | None = None,
 ) -> None:
-    _launch("plain", (a, a_scale, b, b_scale), offsets, out, None, expected_rows, early, plan)
+    _launch(
+        "plain", (a, a_scale, b, b_scale), offsets, out, None, expected_rows, early, spare_sms, plan
+    )
 
 
 def gemm_swiglu(
@@ -185,6 +189,17 @@ def gemm_swiglu(
     out_scale: Tensor,
     expected_rows: int = 0,
     early: bool = False,
+    spare_sms: int = 0,
     plan: Plan | None = None,
 ) -> None:
-    _launch("swiglu", (a, a_scale, b, b_scale), offsets, out, out_scale, expected_rows, early, plan)
+    _launch(
+        "swiglu",
+        (a, a_scale, b, b_scale),
+        offsets,
+        out,
+        out_scale,
+        expected_rows,
+        early,
+        spare_sms,
+        plan,
+    )

@@ -54,6 +54,7 @@ def gemm(
     out: Tensor,
     expected_rows: int = 0,
     early: bool = False,
+    spare_sms: int = 0,
 ) -> None:
     for rows, total in _products(a, a_scale, b, b_scale, offsets):
         out[rows] = total
@@ -69,6 +70,7 @@ def gemm_swiglu(
     out_scale: Tensor,
     expected_rows: int = 0,
     early: bool = False,
+    spare_sms: int = 0,
 ) -> None:
     for rows, total in _products(a, a_scale, b, b_scale, offsets):
         # In fp64, because torch's vector and scalar code may differ in the last bit of an fp32.
