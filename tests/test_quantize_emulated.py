@@ -1,10 +1,21 @@
 """The quantize kernels' own source and launchers, run by the emulator against the references."""
 
+from unittest import mock
+
 import pytest
 import torch
 from emulation import emulate, guarded, needs_compiler
-from test_quantize_kernels import ALIGNED, FEW_CALLS, UNALIGNED, check_calls, check_reductions
+from test_quantize import E5M2, spread
+from test_quantize_kernels import (
+    ALIGNED,
+    FEW_CALLS,
+    UNALIGNED,
+    check,
+    check_calls,
+    check_reductions,
+)
 
+from flagline.kernels import jit
 from flagline.kernels.quantize import launchers
 
 pytestmark = needs_compiler
@@ -38,6 +49,16 @@ def test_aligned_kernels(call):
 )
 def test_other_accesses(dtype, shapes):
     check_calls("cpu", [FEW_CALLS[2], FEW_CALLS[-1]], dtype, shapes)
+
+
+@pytest.mark.parametrize("scale", [None, torch.tensor(3.7)], ids=["current", "delayed"])
+def test_only_the_kernel_behind_the_clearing_starts_early(scale):
+    """It reads x before it waits, which is safe only directly behind an ordinary launch."""
+    with mock.patch.object(jit, "launch", wraps=jit.launch) as launch:
+        check("cpu", "fp8", spread(300, 256, reach=3).bfloat16(), E5M2, scale, False)
+    order = [(call.args[1].name, call.args[4]) for call in launch.call_args_list[::2]]
+    recording = [("amax", True), ("fp8", False)] if scale is None else [("fp8", True)]
+    assert order == [("clear_amax", False), *recording]
 
 
 def test_reduce_dbias():

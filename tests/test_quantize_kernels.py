@@ -102,7 +102,9 @@ def test_the_largest_variants_compile_with_no_spills(arch):
     forms = [(dtype, True) for dtype in FLOATS] + [(torch.bfloat16, False)]
     variants = [Variant(name, *form, **on) for name, on in largest.items() for form in forms]
     variants.append(Variant("blockwise", torch.bfloat16, True, square=True, power_of_two=True))
-    variants += [Variant(name, torch.bfloat16, True) for name in ("amax", "reduce_dbias")]
+    variants += [
+        Variant(name, torch.bfloat16, True) for name in ("amax", "clear_amax", "reduce_dbias")
+    ]
     assert_compile_cleanly([variant.kernel() for variant in variants], arch)
 
 
@@ -184,6 +186,30 @@ def overlap_on_streams(world):
     assert [float(amax) for _, amax in results] == [float(x.max()) for x, _ in results]
 
 
+def follow_a_slow_producer(world):
+    """The recording kernel starts early, and must still see what came before the clearing."""
+    x = torch.zeros(512, 512, device=world.device)
+    scale = torch.ones((), device=world.device)
+
+    def refill_and_quantize():
+        torch.cuda._sleep(5_000_000)  # until all of the work is queued
+        x.copy_(source)
+        return [*q.quantize_fp8(x, scale=scale, dbias=True), *q.quantize_fp8(x, dbias=True)]
+
+    source = torch.empty_like(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = refill_and_quantize()
+    for turn in range(6):
+        values = spread(512, 512, reach=3) / 4**turn
+        source.copy_(values)
+        if turn % 2:
+            graph.replay()
+        results = replayed if turn % 2 else refill_and_quantize()
+        expected = [*reference.fp8(values, E4M3, scale.cpu(), True)]
+        expected += reference.fp8(values, E4M3, None, True)
+        assert_same_bits(results, expected, f"turn {turn}")
+
+
 def compile_whole(world):
     compiled = torch.compile(quantize_all, fullgraph=True)
     for x, scale, expected in shrinking_inputs(world.device):
@@ -225,6 +251,7 @@ def test_kernels_match_the_references(ranks, dtype):
         reduce_in_order,
         replay_a_graph,
         overlap_on_streams,
+        follow_a_slow_producer,
         compile_whole,
         pass_two_to_the_31,
     ],

@@ -1,6 +1,6 @@
 // One scale for the whole tensor. Delayed scaling is given it, and records job.amax;
 // current scaling derives it from the job.amax that amax.cu left.
-#include "quantize/tally.cuh"
+#include "quantize/amax.cuh"
 
 namespace flagline {
 
@@ -17,11 +17,9 @@ __device__ __forceinline__ void store(const Job& job, const Patch& patch, float 
 __device__ __forceinline__ Patch quantize(const Job& job, const Place& place) {
   if constexpr (kConfig.delayed) {
     const float scale = *job.given_scale;
-    AmaxRecord record(job);
     const Patch patch(job, place);
-    record.add(patch);
     store(job, patch, scale);
-    record.finish();
+    record_amax(job, patch.amax());
     return patch;
   } else {
     const float amax = *job.amax;

@@ -61,7 +61,6 @@ struct Job {
   float* partials;
   i64 rows;
   i64 columns;
-  u32 tally;  // see tally.cuh
 };
 
 }  // namespace flagline

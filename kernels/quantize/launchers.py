@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flagline.kernels import jit
 from flagline.kernels.compiler import Source
-from flagline.kernels.quantize import outputs, tallies
+from flagline.kernels.quantize import outputs
 from flagline.kernels.quantize.formats import E5M2, TILE, tiles
 
 THREADS = 256
@@ -34,7 +34,6 @@ class Job(ctypes.Structure):
         ("partials", ctypes.c_void_p),
         ("rows", ctypes.c_int64),
         ("columns", ctypes.c_int64),
-        ("tally", ctypes.c_uint32),
     )
 
 
@@ -57,17 +56,12 @@ class Variant(NamedTuple):
         flags = zip(self._fields[2:], self[2:], strict=True)
         config = ",".join(f".{name}=true" for name, value in flags if value)
         defines = ("FLAGLINE_ELEMENT", _ELEMENTS[self.element]), ("FLAGLINE_CONFIG", config)
-        threads = DBIAS_THREADS if self.name == "reduce_dbias" else THREADS
+        threads = {"reduce_dbias": DBIAS_THREADS, "clear_amax": 1}.get(self.name, THREADS)
         return jit.Kernel(Source(f"quantize/{self.name}.cu", defines), self.name, threads)
 
 
 def _launch(
-    variant: Variant,
-    blocks: int,
-    x: Tensor,
-    early: bool = False,
-    tally: int = tallies.COUNT,
-    **pointers: Tensor | None,
+    variant: Variant, blocks: int, x: Tensor, early: bool = False, **pointers: Tensor | None
 ) -> None:
     jit.require(x.device, "quantizing", _LEAST_CAPABILITY)
     if blocks > jit.MOST_BLOCKS:
@@ -76,9 +70,7 @@ def _launch(
         )
     if blocks:
         addresses = {name: at.data_ptr() for name, at in pointers.items() if at is not None}
-        job = Job(
-            input=x.data_ptr(), rows=x.shape[-2], columns=x.shape[-1], tally=tally, **addresses
-        )
+        job = Job(input=x.data_ptr(), rows=x.shape[-2], columns=x.shape[-1], **addresses)
         jit.launch(x.device, variant.kernel(), blocks, job, early)
 
 
@@ -141,13 +133,11 @@ def fp8(
     x = x.contiguous()
     results = data, scale_inv, amax, sums = outputs.fp8(x, dtype, scale, dbias)
     partials = _new_partials(x) if dbias else None
-    tally = tallies.pick(x.device) if x.numel() else tallies.COUNT
-    if tally == tallies.COUNT:
-        amax.zero_()
+    _launch(Variant("clear_amax", torch.float32), 1, x, amax=amax)
     flat_blocks = -(-x.numel() // (TILE * TILE))
     if scale is None:
         first_pass = Variant("amax", x.dtype, _aligned(x, x.numel()))
-        _launch(first_pass, flat_blocks, x, tally=tally, amax=amax)
+        _launch(first_pass, flat_blocks, x, early=True, amax=amax)
     # An empty tensor has no tiles, but one block must still write scale_inv.
     tiled = dbias and x.numel() > 0
     aligned = _aligned(x, x.shape[1] if tiled else x.numel())
@@ -155,7 +145,7 @@ def fp8(
         Variant("fp8", x.dtype, aligned, dtype == E5M2, dbias=tiled, delayed=scale is not None),
         _tile_count(x) if tiled else max(flat_blocks, 1),
         x,
-        tally=tally,
+        early=scale is not None,
         data=data,
         scale=scale_inv,
         given_scale=scale,
