@@ -126,7 +126,8 @@ struct StagedSum {
       if (!receive<kRoute>(first, count, theirs)) return false;
 #pragma unroll
       for (int i = 0; i < kWindowVecs; ++i) {
-        if (i / Link::kUnitVecs < count) sum[i] = combine(sum[i], theirs, i);
+        // With a condition on so short a sum, ptxas moves each load down to it, one at a time.
+        if (kRanks == 2 || i / Link::kUnitVecs < count) sum[i] = combine(sum[i], theirs, i);
       }
       if constexpr (kShare) {
         link.share(first, count, sum);
