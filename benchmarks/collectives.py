@@ -5,7 +5,6 @@ It reports and judges nothing. The status is 1 if a part failed or any value was
 
 import argparse
 import json
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,11 +13,11 @@ from typing import Any
 import collectives_mpi
 import collectives_ranks
 import collectives_summary
+import script
 import torch
 
 from flagline.launch.arguments import UsageError, byte_size, name_list, whole_number
 from flagline.launch.bench import files, placement
-from flagline.launch.mps import MpsError
 from flagline.launch.ranks import start_ranks
 
 # The parts that wait for peers come last in a launch, as a peer may wait without a deadline.
@@ -175,8 +174,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (UsageError, MpsError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    script.run(main)

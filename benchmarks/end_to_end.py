@@ -6,17 +6,15 @@ two groups' outputs differ.
 
 import argparse
 import json
-import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import script
 import torch
 
-from flagline.launch.arguments import UsageError, name_list, whole_number
+from flagline.launch.arguments import name_list, number_list, whole_number
 from flagline.launch.bench import files, placement
-from flagline.launch.mps import MpsError
 from flagline.launch.ranks import start_ranks
 
 WORKLOADS = ["decode", "ddp"]
@@ -74,14 +72,21 @@ def is_sound(record: dict[str, Any]) -> bool:
 
 
 def parse_arguments() -> argparse.Namespace:
-    def numbers(least: int, most: int) -> Callable[[str], list[int]]:
-        return lambda text: list(dict.fromkeys(map(whole_number(least, most), text.split(","))))
-
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", type=name_list(WORKLOADS), default=WORKLOADS, help="any of decode,ddp")
-    add("--ranks", type=numbers(2, placement.MOST_RANKS), default=[2, 4, 8], help="default: 2,4,8")
-    add("--batches", type=numbers(1, 1024), default=[1, 4, 16], help="for decode (default: 1,4,16)")
+    add(
+        "--ranks",
+        type=number_list(2, placement.MOST_RANKS),
+        default=[2, 4, 8],
+        help="default: 2,4,8",
+    )
+    add(
+        "--batches",
+        type=number_list(1, 1024),
+        default=[1, 4, 16],
+        help="for decode (default: 1,4,16)",
+    )
     add("--model", choices=["full", "small"], help="default: full on a GPU; the examples' on CPU")
     add("--rounds", type=whole_number(1), default=6, help="turns for each group (default: 6)")
     add("--device", choices=["auto", "cuda", "cpu"], default="auto")
@@ -108,8 +113,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (UsageError, MpsError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    script.run(main)

@@ -6,13 +6,12 @@ status is 1 if one is wrong, a launch fails, or on a GPU a target is missed or i
 
 import argparse
 import json
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from flagline.launch.arguments import UsageError, whole_number
+import script
+
+from flagline.launch.arguments import UsageError, number_list, whole_number
 from flagline.launch.bench import placement
-from flagline.launch.mps import MpsError
 from flagline.launch.ranks import start_ranks
 
 RANKS_SCRIPT = Path(__file__).with_name("moe_ranks.py")
@@ -43,14 +42,11 @@ def launch(args: argparse.Namespace, device: str, ranks: int) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    def numbers(least: int, most: int) -> Callable[[str], list[int]]:
-        return lambda text: list(dict.fromkeys(map(whole_number(least, most), text.split(","))))
-
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--ranks", type=numbers(1, 8), default=[1, 2, 4, 8], help="default: 1,2,4,8")
-    add("--hidden", type=numbers(1, 7168), help="default: 2048, and on one rank 7168 too")
-    add("--tokens", type=numbers(1, 16384), help="on each rank (default: from 8 to 4096)")
+    add("--ranks", type=number_list(1, 8), default=[1, 2, 4, 8], help="default: 1,2,4,8")
+    add("--hidden", type=number_list(1, 7168), help="default: 2048, and on one rank 7168 too")
+    add("--tokens", type=number_list(1, 16384), help="on each rank (default: from 8 to 4096)")
     add("--rounds", type=whole_number(1), default=15, help="replays for each time (default: 15)")
     add("--stages", action="store_true", help="also time each of the layer's stages")
     add("--device", choices=["auto", "cuda", "cpu"], default="auto")
@@ -72,8 +68,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (UsageError, MpsError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    script.run(main)

@@ -6,13 +6,12 @@ could not run or the target is missed. CPU ranks run eagerly beside gloo, and ha
 
 import argparse
 import json
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from flagline.launch.arguments import UsageError, whole_number
+import script
+
+from flagline.launch.arguments import number_list, whole_number
 from flagline.launch.bench import placement
-from flagline.launch.mps import MpsError
 from flagline.launch.ranks import start_ranks
 
 RANKS_SCRIPT = Path(__file__).with_name("rmsnorm_ranks.py")
@@ -20,13 +19,15 @@ TOKENS = [1, 4, 16, 64, 128, 256]
 
 
 def parse_arguments() -> argparse.Namespace:
-    def numbers(least: int, most: int) -> Callable[[str], list[int]]:
-        return lambda text: list(dict.fromkeys(map(whole_number(least, most), text.split(","))))
-
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--ranks", type=numbers(2, placement.MOST_RANKS), default=[2, 4, 8], help="default: 2,4,8")
-    add("--tokens", type=numbers(1, 16384), default=TOKENS, help="default: 1,4,16,64,128,256")
+    add(
+        "--ranks",
+        type=number_list(2, placement.MOST_RANKS),
+        default=[2, 4, 8],
+        help="default: 2,4,8",
+    )
+    add("--tokens", type=number_list(1, 16384), default=TOKENS, help="default: 1,4,16,64,128,256")
     add("--hidden", type=whole_number(128, 24576), default=7168, help="default: 7168")
     add("--quantize", action="store_true", help="also time both with FP8 output")
     add("--rounds", type=whole_number(1), default=9, help="replays for each time (default: 9)")
@@ -60,8 +61,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (UsageError, MpsError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    script.run(main)

@@ -23,6 +23,11 @@ def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     return parse
 
 
+def number_list(least: int, most: int) -> Callable[[str], list[int]]:
+    """An argparse type for a comma list of integers in a range, each kept once."""
+    return lambda text: list(dict.fromkeys(map(whole_number(least, most), text.split(","))))
+
+
 def byte_size(text: str) -> int:
     """An argparse type for a size such as 4096, 4K or 2MiB."""
     try:
