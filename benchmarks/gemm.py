@@ -21,13 +21,13 @@ from typing import NamedTuple
 import gemm_peer
 import torch
 from gemm_peer import Call, Problem
-from single_gpu import Timer, time_copy
 from torch import Tensor
 
 from flagline.kernels import jit
 from flagline.kernels.gemm import launchers
 from flagline.kernels.gemm.api import grouped_gemm_fp8
 from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan
+from flagline.launch.bench.single_gpu import Timer, time_copy
 
 DEVICE = torch.device("cuda", 0)
 MANY_ROWS = 1175

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from moe_peers import AllToAll, Call, MegaMoE, Transformers
-from single_gpu import Timer
 from torch import Tensor
 
 from flagline.launch.bench import timing
 from flagline.launch.bench.contenders import try_to_open
 from flagline.launch.bench.job import Job, join
+from flagline.launch.bench.single_gpu import Timer
 from flagline.launch.demo.model import MODELS, TOLERANCE, Model, SeededLayer, token_errors
 from flagline.launch.demo.stages import time_stages
 from flagline.moe import FusedMoE, Routing

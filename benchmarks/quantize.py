@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from single_gpu import Timer, time_copy
 
 from flagline.kernels import jit
 from flagline.kernels.compiler import Source
 from flagline.kernels.quantize import launchers, ops, reference
 from flagline.kernels.quantize.formats import E4M3, tiles
+from flagline.launch.bench.single_gpu import Timer, time_copy
 
 SHAPES = [(4096, 7168), (4096, 36864)]
 PLAIN_SOURCE = Path(__file__).resolve().with_name("quantize_plain.cu")

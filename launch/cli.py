@@ -8,13 +8,21 @@ from importlib import metadata
 
 from flagline.launch import run
 from flagline.launch.arguments import UsageError
+from flagline.launch.bench import attention_command
 from flagline.launch.bench import command as bench
 from flagline.launch.demo import command as demo
 from flagline.launch.doctor import command as doctor
 from flagline.launch.mps import MpsError
 from flagline.launch.tune import command as tune
 
-_SUBCOMMANDS = {"bench": bench, "demo": demo, "doctor": doctor, "run": run, "tune": tune}
+_SUBCOMMANDS = {
+    "bench": bench,
+    "bench sparse_decode": attention_command,  # it shares no flag of nccl-tests
+    "demo": demo,
+    "doctor": doctor,
+    "run": run,
+    "tune": tune,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,13 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="flagline", description="Low-latency collectives for PyTorch."
     )
     parser.add_argument("--version", action="version", version=_version())
-    subparsers = parser.add_subparsers(dest="subcommand", required=True)
+    subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, module in _SUBCOMMANDS.items():
         summary = module.__doc__
         module.add_arguments(
             subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if (both := " ".join(words[:2])) in _SUBCOMMANDS:
+        words[:2] = [both]
+    args = parser.parse_args(words)
     try:
         return int(_SUBCOMMANDS[args.subcommand].main(args))
     except (UsageError, MpsError) as error:

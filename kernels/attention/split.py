@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 
 # What a block costs besides its tiles, and what a second kernel costs, in the time of a tile.
-# They are worked out from the kernels' code; benchmarks/attention.py shows how well they choose.
+# They are worked out from the kernels' code; `flagline bench sparse_decode` shows how they choose.
 _BLOCK_COST = 3
 _COMBINE_COST = 1
 

@@ -30,7 +30,7 @@ _TORCH_NAMES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Without -b and -e it takes a quick tour: 1K to 16M by factors of 4, beside the peers, "
-        "and by graph replay on a GPU."
+        "and by graph replay on a GPU. `flagline bench sparse_decode` has flags of its own."
     )
     parser.add_argument(
         "collectives",

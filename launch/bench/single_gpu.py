@@ -38,7 +38,7 @@ class Timer:
         def replay() -> float:
             graph.replay()
             torch.cuda.synchronize()
-            return start.elapsed_time(end) * 1000
+            return float(start.elapsed_time(end)) * 1000
 
         return replay
 
