@@ -99,9 +99,7 @@ class CudaEngine:
 
         def load() -> None:
             self._library = Library(self.device.index, len(exchange.members), self._knobs.cache_dir)
-            driver.call("cuMemHostRegister", board.address, board.nbytes, _PORTABLE_AND_MAPPED)
-            stack.callback(cuda.cuMemHostUnregister, board.address)
-            self._mapped_board = int(driver.call("cuMemHostGetDevicePointer", board.address, 0))
+            self._map_board(stack)
 
         exchange.gather(f"loading the kernels for {purpose}", load)
         self._scratch = DeviceScratch(
@@ -113,6 +111,12 @@ class CudaEngine:
             purpose,
         )
         stack.callback(self._scratch.unmap)
+
+    def _map_board(self, stack: contextlib.ExitStack) -> None:
+        board = self._board
+        driver.call("cuMemHostRegister", board.address, board.nbytes, _PORTABLE_AND_MAPPED)
+        stack.callback(cuda.cuMemHostUnregister, board.address)
+        self._mapped_board = int(driver.call("cuMemHostGetDevicePointer", board.address, 0))
 
     def prepare(self, call: Call) -> Prepared:
         size, limit = self._layout.ranks, self._knobs.nccl_threshold

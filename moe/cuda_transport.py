@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from cuda.bindings import driver as cuda
 from torch import Tensor
 
 from flagline.collectives.board import Lane
@@ -20,15 +19,12 @@ from flagline.collectives.streams import StreamOrder
 from flagline.ipc import topology
 from flagline.ipc.cuda import DeviceScratch
 from flagline.ipc.topology import Link
-from flagline.kernels import driver
 from flagline.kernels.dispatch import launchers
 from flagline.kernels.dispatch.launchers import COMBINE, DISPATCH, Launchers, Peers
 from flagline.kernels.dispatch.layout import Layout
 from flagline.kernels.protocol import call as calls
 from flagline.kernels.protocol import layout as collectives
 from flagline.kernels.protocol.call import Call
-
-_PORTABLE_AND_MAPPED = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
 
 
 class _Allocation:
@@ -80,9 +76,7 @@ class _Shared(CudaEngine):
 
         def load() -> None:
             launchers.load(self.device, len(exchange.members))
-            driver.call("cuMemHostRegister", board.address, board.nbytes, _PORTABLE_AND_MAPPED)
-            stack.callback(cuda.cuMemHostUnregister, board.address)
-            self._mapped_board = int(driver.call("cuMemHostGetDevicePointer", board.address, 0))
+            self._map_board(stack)
 
         def write_word(address: int, value: int, stream: int) -> None:
             with torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):

@@ -51,14 +51,13 @@ def _connect(self, layout):
 @contextlib.contextmanager
 def emulated_peers(seed=0, uuid="shared", **options):
     """Dispatchers must be closed inside it. Gives `emulate`'s list of launches."""
-    unused = {"cuda": mock.MagicMock(), "StreamOrder": mock.MagicMock()}
     gpu = types.SimpleNamespace(uuid=uuid)
     with (
         emulate(seed=seed, **options) as launches,
         mock.patch.object(Dispatcher, "_connect", _connect),
         mock.patch.object(cuda_transport._Allocation, "tensor", _as_tensor),
-        mock.patch.multiple(cuda_transport, DeviceScratch=Scratch, **unused),
-        mock.patch.multiple(cuda_engine, **unused),
+        mock.patch.multiple(cuda_transport, DeviceScratch=Scratch, StreamOrder=mock.MagicMock()),
+        mock.patch.multiple(cuda_engine, cuda=mock.MagicMock(), StreamOrder=mock.MagicMock()),
         mock.patch.multiple(
             driver,
             call=lambda name, first=None, *_: first,  # a mapped address is the host's own
