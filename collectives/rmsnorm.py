@@ -67,7 +67,7 @@ def _check(
     if not isinstance(quantize, bool):
         raise TypeError(f"quantize={quantize!r} must be True or False")
     if quantize and x.is_cuda:
-        jit.require(x.device, "quantize=True", launchers.FP8_CAPABILITY)
+        jit.require(x.device, "quantize=True", jit.FP8_CAPABILITY)
     x, residual, weight = (t.detach() if t.requires_grad else t for t in (x, residual, weight))
     return x, residual, weight
 

@@ -14,6 +14,7 @@ from flagline.kernels.compiler import Source, compile_cubins
 
 MOST_SHARED_BYTES = 232448  # of one block on Hopper
 MOST_BLOCKS = 2**31 - 1
+FP8_CAPABILITY = (8, 9)  # the first that converts to FP8
 
 _loaded: dict[tuple[torch.device, Kernel], Any] = {}
 

@@ -159,8 +159,7 @@ def sparse_decode(
         groups = count_groups(groups, rows, heads, top_k, sms)
     if not 1 <= groups <= count_tiles(top_k):
         raise ValueError(f"groups must be from 1 to {count_tiles(top_k)}, not {groups}")
-    if not tensor_map.is_mappable(q):
-        q = q.clone(memory_format=torch.contiguous_format)
+    q = tensor_map.mappable(q)
     if indices.dtype != torch.int32:
         indices = indices.clamp(-1, job.tokens).int()
     if indices.stride(1) != 1:

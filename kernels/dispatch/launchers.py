@@ -20,7 +20,6 @@ COMBINE = Call(Collective.COMBINE, torch.bfloat16)
 
 THREADS = 256
 _SCATTER_WIDTH, _GATHER_WIDTH = 512, 256  # the elements of one warp
-_LEAST_CAPABILITY = (8, 9)  # the first that converts to FP8
 _TABLES = ("failed", "offsets", "starts", "chunks", "places", "routes")
 _ROWS = ("scale", "data", "output")
 _PROBE = jit.Kernel(Source("protocol/probe.cu"), "write_word", 1)
@@ -62,7 +61,7 @@ def kernels(ranks: int) -> dict[str, jit.Kernel]:
 
 
 def load(device: torch.device, ranks: int) -> None:
-    jit.require(device, "dispatching tokens", _LEAST_CAPABILITY)
+    jit.require(device, "dispatching tokens", jit.FP8_CAPABILITY)
     jit.load(device, [*kernels(ranks).values(), *([_PROBE] if ranks > 1 else [])])
 
 

@@ -102,10 +102,6 @@ def prepare(device: torch.device, names: tuple[str, ...] = ("plain", "swiglu")) 
     jit.load(device, [kernel(name, plan) for name in names for plan in _CHOICES])
 
 
-def _mappable(x: Tensor) -> Tensor:
-    return x if tensor_map.is_mappable(x) else x.clone(memory_format=torch.contiguous_format)
-
-
 def _launch(
     name: str,
     inputs: tuple[Tensor, Tensor, Tensor, Tensor],
@@ -137,7 +133,7 @@ def _launch(
             f"each row of out must start on a multiple of {tensor_map.ALIGNMENT} bytes, but it is "
             f"at {out.data_ptr():#x} with strides {list(out.stride())}"
         )
-    a, b, b_scale = _mappable(a), _mappable(b), b_scale.contiguous()
+    a, b, b_scale = tensor_map.mappable(a), tensor_map.mappable(b), b_scale.contiguous()
     job = Job(
         a=tensor_map.describe(a, form.box_rows),
         b=tensor_map.describe(b, TILE),

@@ -38,6 +38,11 @@ def is_mappable(x: torch.Tensor) -> bool:
     return aligned and x.stride(-1) == 1 and 0 not in strides
 
 
+def mappable(x: torch.Tensor) -> torch.Tensor:
+    """x itself if a map can describe it, or else a copy."""
+    return x if is_mappable(x) else x.clone(memory_format=torch.contiguous_format)
+
+
 def describe(x: torch.Tensor, box_rows: int) -> ctypes.Array[ctypes.c_uint8]:
     """For a mappable matrix, or stack of them, that is not empty."""
     matrices, rows, columns = (1, *x.shape)[-3:]

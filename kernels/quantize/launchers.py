@@ -16,7 +16,6 @@ from flagline.kernels.quantize.formats import E5M2, TILE, tiles
 THREADS = 256
 DBIAS_THREADS = 64
 _RUN = 8  # the elements of one access
-_LEAST_CAPABILITY = (8, 9)  # the first that converts to FP8
 _ELEMENTS = {torch.float32: "Float32", torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
@@ -63,7 +62,7 @@ class Variant(NamedTuple):
 def _launch(
     variant: Variant, blocks: int, x: Tensor, early: bool = False, **pointers: Tensor | None
 ) -> None:
-    jit.require(x.device, "quantizing", _LEAST_CAPABILITY)
+    jit.require(x.device, "quantizing", jit.FP8_CAPABILITY)
     if blocks > jit.MOST_BLOCKS:
         raise ValueError(
             f"shape {list(x.shape)} needs {blocks} blocks; a launch has {jit.MOST_BLOCKS} at most"

@@ -17,7 +17,6 @@ from flagline.kernels.quantize.formats import E4M3, FLOATS, padded_rows, tiles
 from flagline.kernels.rmsnorm.plan import MOST_ROW_BYTES, RUN, THREADS, plan_local
 
 LEAST_CAPABILITY = (8, 0)
-FP8_CAPABILITY = (8, 9)
 
 
 class Rows(ctypes.Structure):
@@ -119,7 +118,8 @@ def local_kernel(dtype: torch.dtype, fp8: bool) -> jit.Kernel:
 
 
 def has_fp8(device: torch.device) -> bool:
-    return jit.require(device, "all_reduce_rmsnorm", LEAST_CAPABILITY).capability >= FP8_CAPABILITY
+    gpu = jit.require(device, "all_reduce_rmsnorm", LEAST_CAPABILITY)
+    return gpu.capability >= jit.FP8_CAPABILITY
 
 
 def load_local(device: torch.device, dtype: torch.dtype) -> None:
