@@ -41,13 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a comma list of {', '.join(COLLECTIVES)}, or all (default: all_reduce)",
     )
     _add_nccl_tests_flags(parser.add_argument_group("flags of nccl-tests"))
+    placement.add_ranks_flag(parser)
     add = parser.add_argument
-    add(
-        "--ranks",
-        type=whole_number(1, placement.MOST_RANKS),
-        metavar="N",
-        help="ranks to start (default: one a GPU, and at least 2)",
-    )
     add("--device", choices=["auto", "cuda", "cpu"], default="auto", help="where tensors live")
     add("--compare", action=argparse.BooleanOptionalAction, help="time the peers too")
     add("--nccl-library", metavar="PATH", help="a libnccl.so.2 to load in place of torch's")

@@ -1,11 +1,12 @@
 """Where the benchmark's ranks run. Nothing here creates a CUDA context."""
 
+import argparse
 import os
 from pathlib import Path
 
 import torch
 
-from flagline.launch.arguments import UsageError
+from flagline.launch.arguments import UsageError, whole_number
 from flagline.launch.launchers import find_place
 
 MOST_RANKS = 8
@@ -20,6 +21,15 @@ def choose_device(asked: str) -> str:
     if asked == "cuda":
         raise UsageError(f"--device cuda, but torch {torch.__version__} sees no GPU")
     return "cpu"
+
+
+def add_ranks_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks",
+        type=whole_number(1, MOST_RANKS),
+        metavar="N",
+        help="ranks to start (default: one a GPU, and at least 2)",
+    )
 
 
 def default_ranks(device: str) -> int:

@@ -18,13 +18,8 @@ _MOST_TOKENS = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With no GPU it runs a small layer on the CPU references and CPU collectives."
+    placement.add_ranks_flag(parser)
     add = parser.add_argument
-    add(
-        "--ranks",
-        type=whole_number(1, placement.MOST_RANKS),
-        metavar="N",
-        help="ranks to start (default: one a GPU, and at least 2)",
-    )
     add(
         "--model",
         choices=MODELS,
