@@ -37,7 +37,6 @@ const u64* gather(const char* what, u32 mask, u64 value);
 void sync_warp(u32 mask);
 // `threads` is 0 for all that have not exited. Returns the number in which `vote` held.
 u32 sync_threads(u32 barrier, u32 threads, bool vote = false);
-void arrive_threads(u32 barrier, u32 threads);
 void sync_cluster();
 void set_registers(u32 count, bool grow);
 
@@ -63,7 +62,6 @@ void arrive_after_copies(u32 barrier);
 
 void fence_async_shared();
 void check_map(const void* map);
-void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier);  // cp.async.bulk
 void load_box(u32 to, const void* map, int x, int y, int z, u32 barrier);
 void multicast_box(u32 to, const void* map, int x, int y, int z, u32 barrier, u32 blocks);
 void store_box(u32 from, const void* map, int x, int y, int z);

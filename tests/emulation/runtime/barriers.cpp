@@ -37,7 +37,7 @@ void release_if_complete(Block &each, NamedBarrier &barrier) {
   if (!barrier.arrived || u32(__builtin_popcount(barrier.arrived)) < warps)
     return;
   for (u32 w = 0; w < each.warps.size(); ++w) {
-    if (!(barrier.waiting >> w & 1))
+    if (!(barrier.arrived >> w & 1))
       continue;
     each.warps[w].votes = barrier.votes;
     unpark(each.warps[w]);
@@ -58,7 +58,7 @@ void release_if_complete(Cluster &cluster) {
 }
 
 // The hardware counts whole warps.
-void join(const char *what, u32 number, u32 threads, bool vote, bool waits) {
+void join(const char *what, u32 number, u32 threads, bool vote) {
   if (number > 15)
     fail("barrier %u; the last is 15", number);
   if (threads % 32 || threads > 32 * block->warps.size()) {
@@ -83,8 +83,7 @@ void join(const char *what, u32 number, u32 threads, bool vote, bool waits) {
     barrier.votes += self->values[lane] & 1;
   }
   barrier.threads = threads, barrier.arrived |= bit;
-  if (waits)
-    barrier.waiting |= bit, warp.parked = true;
+  warp.parked = true;
   release_if_complete(*block, barrier);
 }
 
@@ -142,15 +141,10 @@ void sync_warp(u32 mask) { meet("__syncwarp", mask, 0, true); }
 
 u32 sync_threads(u32 barrier, u32 threads, bool vote) {
   const char *what = threads ? "a named barrier" : "__syncthreads";
-  join(what, barrier, threads, vote, true);
+  join(what, barrier, threads, vote);
   while (self->warp->parked)
     suspend(what);
   return self->warp->votes;
-}
-
-void arrive_threads(u32 barrier, u32 threads) {
-  join("arrive_threads", barrier, threads, false, false);
-  yield();
 }
 
 void sync_cluster() {

@@ -188,15 +188,6 @@ void arrive_after_copies(u32 barrier) {
 
 void check_map(const void *map) { read_map(map); }
 
-void load_bytes(u32 to, const void *from, u32 bytes, u32 barrier) {
-  if (!bytes || bytes % 16)
-    fail("a bulk copy of %u bytes, no positive multiple of 16", bytes);
-  shared(to, bytes, 16);
-  const u8 *first = static_cast<const u8 *>(aligned(from, 16));
-  start_load(to, bytes, barrier,
-             [=] { return std::vector<u8>(first, first + bytes); });
-}
-
 void load_box(u32 to, const void *map, int x, int y, int z, u32 barrier) {
   const std::vector<Row> rows = rows_of(read_map(map), x, y, z);
   const u32 bytes = rows.size() * kBoxBytes;

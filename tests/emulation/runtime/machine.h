@@ -72,8 +72,7 @@ struct Warp {
 };
 
 struct NamedBarrier {
-  u32 threads, arrived, waiting,
-      votes; // `arrived` and `waiting` are sets of warps
+  u32 threads, arrived, votes; // `arrived` is a set of warps
 };
 
 struct Block {

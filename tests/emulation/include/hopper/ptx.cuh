@@ -26,11 +26,6 @@ void sync_threads(int barrier) {
   emulation::sync_threads(barrier, kThreads);
 }
 
-template <int kThreads>
-void arrive_threads(int barrier) {
-  emulation::arrive_threads(barrier, kThreads);
-}
-
 inline void sync_cluster() { emulation::sync_cluster(); }
 
 template <int kCount>
