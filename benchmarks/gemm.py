@@ -26,7 +26,7 @@ from torch import Tensor
 from flagline.kernels import jit
 from flagline.kernels.gemm import launchers
 from flagline.kernels.gemm.api import grouped_gemm_fp8
-from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan
+from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan, WriteBack
 from flagline.launch.bench.single_gpu import Timer, time_copy
 
 DEVICE = torch.device("cuda", 0)
@@ -39,9 +39,11 @@ PLANS = {
     "narrow": Plan(NARROW),
     "wide": Plan(WIDE),
     "wide+cluster": Plan(WIDE, cluster=2),
-    "wide+tma": Plan(WIDE, tma_store=True),
-    "wide+cluster+tma": Plan(WIDE, cluster=2, tma_store=True),
+    "wide+engine": Plan(WIDE, 1, WriteBack.ENGINE),
+    "wide+cluster+engine": Plan(WIDE, 2, WriteBack.ENGINE),
+    "wide+cluster+block": Plan(WIDE, 2, WriteBack.BLOCK),
 }
+WRITE_BACKS = [name for name, plan in PLANS.items() if plan.cluster == 2]
 
 
 class Shape(NamedTuple):
@@ -153,7 +155,7 @@ def run_shape(shape: Shape, args: argparse.Namespace, timer: Timer) -> bool:
     weight_bytes = weights[0].nbytes
     for part in [*args.parts, "between"] if args.sweep else args.parts:
         peer = {"many": "contiguous", "few": "masked"}.get(part) if args.peer else None
-        plans = list(PLANS) if args.sweep else ["wide+cluster+tma"] if part == "many" else []
+        plans = list(PLANS) if args.sweep else WRITE_BACKS if part == "many" else []
         copy = time_copy(timer, weight_bytes) if part == "few" else None
         for title, counts in cases(shape, part).items():
             times, faults = measure(make_problem(counts, weights), plans, peer, timer)
@@ -231,7 +233,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FLAGLINE_CACHE_DIR"] = cache
         passed = [time_first_call()]
-        jit.load(DEVICE, [launchers.kernel("plain", p) for p in PLANS.values() if p.tma_store])
+        jit.load(DEVICE, [launchers.kernel("plain", p) for p in PLANS.values()])
         compiled = set(Path(cache).glob("*.cubin"))
         if args.peer:
             compile_peer(shapes, args)

@@ -26,16 +26,18 @@ from harness.kernels import ALL_RIGHT, assert_compile_cleanly, assert_sanitizer_
 
 from flagline.kernels import jit
 from flagline.kernels.gemm import launchers
-from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan
+from flagline.kernels.gemm.launchers import NARROW, WIDE, Plan, WriteBack
 
 PLANS = {
     "narrow": Plan(NARROW),
     "wide": Plan(WIDE),
     "wide, cluster": Plan(WIDE, cluster=2),
-    "wide, TMA store": Plan(WIDE, tma_store=True),
-    "wide, cluster, TMA store": Plan(WIDE, cluster=2, tma_store=True),
+    "wide, warp's TMA store": Plan(WIDE, 1, WriteBack.ENGINE),
+    "wide, cluster, warp's TMA store": Plan(WIDE, 2, WriteBack.ENGINE),
+    "wide, block's TMA store": Plan(WIDE, 1, WriteBack.BLOCK),
+    "wide, cluster, block's TMA store": Plan(WIDE, 2, WriteBack.BLOCK),
 }
-SWIGLU_PLANS = {name: plan for name, plan in PLANS.items() if not plan.tma_store}
+SWIGLU_PLANS = {name: plan for name, plan in PLANS.items() if plan.write_back is WriteBack.WARP}
 KERNELS = [launchers.kernel("plain", plan) for plan in PLANS.values()]
 KERNELS += [launchers.kernel("swiglu", plan) for plan in SWIGLU_PLANS.values()]
 AROUND_TILES = [1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 0, 255, 256, 257]

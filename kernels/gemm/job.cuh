@@ -20,7 +20,7 @@ constexpr int kCluster = FLAGLINE_CLUSTER;
 struct Job {
   TensorMap a;        // [M, K]
   TensorMap b;        // [experts, N, K]
-  TensorMap out_map;  // only for BlockWriteBack
+  TensorMap out_map;  // for a write-back through the copy engine
   const float* a_scale;
   const float* b_scale;  // contiguous
   const u8* offsets;     // null gives every row to expert 0
@@ -69,13 +69,17 @@ struct Workspace {
     u8 a[kRows * kSide];
     u8 b[kSlots][kBlockBytes];
   };
+  struct alignas(16) Scales {
+    float a[kRows];
+    float b[kSlots];
+  };
   static constexpr int kStages = (kMostSharedBytes - kStagingBytes) /
-                                 (sizeof(Stage) + kRows * 4 + sizeof(Tile) + sizeof(Ring<1>));
+                                 (sizeof(Stage) + sizeof(Scales) + sizeof(Tile) + sizeof(Ring<1>));
   using Cursor = typename Ring<kStages>::Cursor;
 
   Stage stages[kStages];
   u8 staging[kStagingBytes];
-  float a_scales[kStages][kRows];
+  Scales scales[kStages];
   Tile tiles[kStages];  // in the stage of a tile's first step
   Ring<kStages> ring;
 

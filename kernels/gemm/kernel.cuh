@@ -13,11 +13,12 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes
 template <class Form>
 __device__ __forceinline__ void multiply_tiles(const Job& job, typename Form::Shared& shared,
                                                int group) {
-  Form form(job, shared, group);
   typename Form::Shared::Cursor at;
+  shared.ring.await_full(at);
+  Form form(job, shared, group);
+  // A form's multiply() starts at a full stage, and ends at the next tile's, which is full too.
 #pragma unroll 1
   for (;;) {
-    shared.ring.await_full(at);
     const Tile tile = shared.tiles[at.stage];
     if (uniform(tile.expert) < 0) break;
     form.multiply(

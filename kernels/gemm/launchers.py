@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 from typing import NamedTuple
 
@@ -59,12 +60,23 @@ WIDE = Form("Wide", 384, 128, 2, 64, Schedule(64, TILE, 4, False, 128))
 NARROW = Form("Narrow", 160, 32, 1, 32, Schedule(64, 32, 4, True, 128))
 
 
+class WriteBack(enum.Enum):
+    """Mirrors write_back.cuh. Only the first serves every epilogue; the others, the plain one."""
+
+    WARP = "WarpWriteBack"
+    ENGINE = "EngineWriteBack"
+    BLOCK = "BlockWriteBack"
+
+
+_STORED_ROWS = {WriteBack.ENGINE: 16, WriteBack.BLOCK: 64}  # by one store of the copy engine
+
+
 class Plan(NamedTuple):
     """Every plan gives the same bits. The last two settings are for the wide form."""
 
     form: Form
     cluster: int = 1  # 2 blocks share their loads of b
-    tma_store: bool = False  # the block-wide write-back, for the plain epilogue
+    write_back: WriteBack = WriteBack.WARP
 
 
 _CHOICES = Plan(NARROW), Plan(WIDE), Plan(WIDE, cluster=2)
@@ -86,7 +98,7 @@ def kernel(name: str, plan: Plan) -> jit.Kernel:
     defines = (
         ("FLAGLINE_FORM", plan.form.name),
         ("FLAGLINE_CLUSTER", str(plan.cluster)),
-        ("FLAGLINE_WRITE_BACK", "BlockWriteBack" if plan.tma_store else "WarpWriteBack"),
+        ("FLAGLINE_WRITE_BACK", plan.write_back.value),
     )
     schedules = tuple(
         (f"gemm/{form.name.lower()}_schedule.h", form.schedule.emit(f"{form.name}Schedule"))
@@ -152,8 +164,8 @@ def _launch(
         job.offsets, job.offset_bytes = offsets.data_ptr(), offsets.itemsize
     if out_scale is not None:
         job.out_scale, job.out_scale_strides = out_scale.data_ptr(), out_scale.stride()
-    if plan.tma_store:
-        job.out_map = tensor_map.describe(out, form.box_rows)
+    if plan.write_back in _STORED_ROWS:
+        job.out_map = tensor_map.describe(out, _STORED_ROWS[plan.write_back])
     clusters = min(-(-most_tiles // plan.cluster), max(1, sms // plan.cluster - spare_sms))
     jit.launch(a.device, kernel(name, plan), clusters * plan.cluster, job, early)
 

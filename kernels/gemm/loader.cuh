@@ -2,7 +2,7 @@
 //
 // The copy engine brings a and b. It reads on past an expert's last row, and what it finds there
 // reaches only sums that are never stored. An expert may start at any row, which the engine cannot
-// do in a column of scales, so the lanes copy those.
+// do in a column of scales, so the lanes copy those, and b's scales for the step with them.
 //
 // The two blocks of a cluster always take the same number of steps, and a stage is empty only once
 // both have released it. So either may write to the other's stage when its own is empty. The bytes
@@ -25,13 +25,13 @@ __device__ __forceinline__ void load_tile(const Job& job, typename Form::Shared&
   const int lane = threadIdx.x % 32, slots = Shared::slots(job, tile);
   const int boxes = u32(tile.rows + Form::kBoxRows - 1) / Form::kBoxRows;
   const float* a_scale = job.a_scale + (tile.row + lane) * job.a_scale_strides[0];
-  // The math warps cannot read a tile's first scales ahead, as they do the rest.
-  if (lane < slots) prefetch_to_l1(job.b_scale + Shared::first_scale(job, tile, lane));
+  const u32 b_scale = Shared::first_scale(job, tile, lane);
 #pragma unroll 1
   for (int step = 0; step < job.steps; ++step, at.advance(), a_scale += job.a_scale_strides[1]) {
     shared.ring.await_empty(at);
     Barrier& full = shared.ring.full[at.stage];
     auto& stage = shared.stages[at.stage];
+    auto& scales = shared.scales[at.stage];
     __syncwarp();
     if (elect_lane()) {
       if (step == 0) shared.tiles[at.stage] = tile;
@@ -55,9 +55,10 @@ __device__ __forceinline__ void load_tile(const Job& job, typename Form::Shared&
 #pragma unroll
     for (int row = 0; row < Shared::kRows; row += 32) {
       if (row + lane < tile.rows) {
-        copy_async(&shared.a_scales[at.stage][row + lane], a_scale + row * job.a_scale_strides[0]);
+        copy_async(&scales.a[row + lane], a_scale + row * job.a_scale_strides[0]);
       }
     }
+    if (lane < slots) copy_async(&scales.b[lane], job.b_scale + (b_scale + step));
     arrive_after_copies(full);
   }
 }

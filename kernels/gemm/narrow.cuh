@@ -30,13 +30,8 @@ class Narrow {
   __device__ __forceinline__ void multiply(const Tile& tile, typename Shared::Cursor& at) {
     static_assert(kCluster == 1);
     Sums total = {}, partial = {};
-    BlockScales b_scales[2] = {{job_, Shared::first_scale(job_, tile, 0)},
-                               {job_, Shared::first_scale(job_, tile, kSlots - 1)}};
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step, at.advance()) {
-      float b_scale[kSlots], a_scale[8];
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) b_scale[slot] = b_scales[slot].take(job_, step);
       shared_.ring.await_full(at);
       const auto& stage = shared_.stages[at.stage];
       for_halves([&](int i) { pin(partial[i]); });
@@ -44,17 +39,22 @@ class Narrow {
       for_halves(
           [&](int i) { multiply_step(partial[i], stage.b[i / 2] + i % 2 * 64 * kSide, stage.a); });
       commit_products();
+      const auto& scales = shared_.scales[at.stage];
+      float a_scale[8], b_scale[kSlots];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        a_scale[i] = shared_.a_scales[at.stage][i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
-      }
+      for (int i = 0; i < 8; ++i) a_scale[i] = scales.a[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) b_scale[slot] = scales.b[slot];
       await_products();
       for_halves([&](int i) { pin(partial[i]); });
       shared_.ring.release(at);
-      const auto of_register = [&](int r) { return a_scale[r / 4 * 2 + r % 2]; };
-      for_halves([&](int i) { promote(total[i], partial[i], of_register, b_scale[i / 2]); });
+      for_halves([&](int i) {
+        promote(total[i], partial[i],
+                [&](int r) { return a_scale[r / 4 * 2 + r % 2] * b_scale[i / 2]; });
+      });
     }
     write_back(total, {tile.row, tile.rows, tile.block});
+    shared_.ring.await_full(at);
   }
 
   __device__ void finish() {}

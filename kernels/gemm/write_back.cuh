@@ -30,6 +30,39 @@ struct WarpWriteBack {
   }
 };
 
+// The same, but the copy engine stores a warp's rows if they are all the expert's.
+template <class Epilogue>
+struct EngineWriteBack {
+  static_assert(!Epilogue::kPaired, "the copy engine stores the staged values as they are");
+
+  template <class Value>
+  static __device__ __forceinline__ void write(const Job& job, u8* staging, Place place,
+                                               Value value) {
+    const int first = __shfl_sync(kAllLanes, threadIdx.x % kGroupThreads / 32 * 16, 0);
+    if (place.rows <= first) return;
+    finish();
+    stage_tile<WideSchedule>(staging, value);
+    fence_async_shared();
+    __syncwarp();
+    if (place.rows < first + 16) {
+      WarpWriteBack<Epilogue>::copy_out(job, staging, place);
+    } else if (elect_lane()) {
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        const u8* from = staging + WideSchedule::offset(0, slab * 128) + first * 128;
+        store_box(from, job.out_map, place.block * kSide + slab * 64, place.row + first, 0);
+      }
+      commit_stores();
+    }
+  }
+
+  // The staged rows must stay until the engine has read them.
+  static __device__ void finish() {
+    await_stores_read();
+    __syncwarp();
+  }
+};
+
 // Both warp groups stage between two barriers, and the copy engine stores. It cannot stop at an
 // expert's last row, so a group with fewer than 64 rows copies them itself. Both groups must make
 // the same calls, with or without rows.

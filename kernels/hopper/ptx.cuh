@@ -172,13 +172,6 @@ __device__ __forceinline__ void await_stores_read() {
 
 // Global memory
 
-// For memory that nothing writes once await_previous_kernel() has returned.
-__device__ __forceinline__ float load_constant(const float* from) {
-  float value;
-  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(from));
-  return value;
-}
-
 __device__ __forceinline__ void prefetch_to_l1(const void* at) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
 }
@@ -189,6 +182,13 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, u32 bytes) {
 }
 
 // 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+
+__device__ __forceinline__ void load_matrices(u32 (&m)[4], u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(from)
+               : "memory");
+}
 
 template <bool kTransposed, int kCount>
 __device__ __forceinline__ void store_matrices(u32 to, const u32 (&m)[kCount]) {

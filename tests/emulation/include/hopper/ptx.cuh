@@ -90,7 +90,6 @@ inline void await_stores_read() { emulation::await_stores_read(0); }
 
 // Global memory
 
-inline float load_constant(const float* from) { return *static_cast<const volatile float*>(from); }
 inline void prefetch_to_l1(const void*) {}
 
 // PTX does not promise that a bulk prefetch of unmapped memory is harmless.
@@ -98,6 +97,16 @@ inline void prefetch_to_l2(const void* from, u32 bytes) {
   if (bytes % 16) emulation::fail("a bulk prefetch of %u bytes, which is no multiple of 16", bytes);
   const volatile u8* first = static_cast<const u8*>(emulation::aligned(from, 16));
   if (bytes) u8(first[0] + first[bytes - 1]);
+}
+
+// Lane l gets elements 2 (l % 4) and the next of row l / 4.
+inline void load_matrices(u32 (&m)[4], u32 from) {
+  const u64* rows = emulation::gather("load_matrices", kAllLanes, from);
+  for (int i = 0; i < 4; ++i) {
+    const u8* row = emulation::shared(rows[8 * i + emulation::lane() / 4], 16, 16);
+    m[i] = reinterpret_cast<const u32*>(row)[emulation::lane() % 4];
+  }
+  __syncwarp();  // the hardware reads all the rows in one instruction
 }
 
 // Lane l holds elements 2 (l % 4) and the next of row l / 4, or if transposed of that column.
