@@ -32,6 +32,9 @@ from flagline.kernels.protocol.tier import Tier
 log = logging.getLogger("flagline")
 
 _PORTABLE_AND_MAPPED = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
+# Calls as large as DDP's buckets run beside compute, which a waiting grid would take SMs from. The
+# gate costs them a few percent at most.
+_GATED_BYTES = 24 << 20
 
 
 class CudaEngine:
@@ -173,7 +176,8 @@ class CudaEngine:
         main = driver.Launcher(
             index, kernel, grid.blocks, grid.threads, parameter, early, shared_bytes
         )
-        if grid.blocks <= self._layout.waiting_blocks:
+        large = tiers.total_bytes(call, self._layout.ranks) >= _GATED_BYTES
+        if grid.blocks <= self._layout.waiting_blocks and not large:
             return main
         launch = parameter if isinstance(parameter, Launch) else parameter.launch
         launch.gated = 1

@@ -21,7 +21,7 @@ from flagline.kernels.quantize.launchers import Variant
 
 BOTH = (False, True)
 # Whole runs in ragged tiles; then rows that start at any alignment.
-ALIGNED = [(1, 8), (32, 32), (128, 128), (131, 392), (0, 8), (8, 0)]
+ALIGNED = [(1, 8), (32, 32), (128, 128), (131, 392), (131, 384), (0, 8), (8, 0)]
 UNALIGNED = [(1, 1), (259, 131), (8, 33)]
 SPECIAL = [0, -0.0, math.nan, -math.nan, math.inf, -math.inf, 1e-38, 2.0**-133, 6e-8, 448, 450]
 
@@ -269,6 +269,6 @@ def test_the_sanitizer_is_clean(tool):
 
 if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float32):
-        check_calls("cuda", FEW_CALLS, dtype, [(131, 392), (259, 131)])
+        check_calls("cuda", FEW_CALLS, dtype, [(131, 392), (131, 384), (259, 131)])
     check_reductions("cuda", [(161, 65)])
     print(ALL_RIGHT)

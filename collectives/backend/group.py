@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
+import functools
 import os
 import sys
 import types
@@ -63,6 +64,14 @@ def _is_sparse(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.is_sparse
 
 
+def _is_one_cuda_tensor(tensors: Tensors) -> bool:
+    """As DDP gives for each bucket: it needs no unwrapping."""
+    if type(tensors) is not list or len(tensors) != 1:
+        return False
+    tensor = tensors[0]
+    return type(tensor) is torch.Tensor and tensor.is_cuda and not tensor.is_sparse
+
+
 def _event(name: str) -> contextlib.AbstractContextManager[object]:
     if profiler._is_profiler_enabled:
         return profiler.record_function(f"{NAME}:{name}")
@@ -97,9 +106,12 @@ class FlaglineGroup(dist.ProcessGroup):
         functional.route_all_gather_out(FlaglineGroup)
         _open[self] = None
 
-    # The next three are the hot calls, so their synchronous form skips `_call`.
+    # The next three are the hot calls, so their synchronous form skips `_call`, as does DDP's.
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        if opts.asyncOp and _is_one_cuda_tensor(tensors) and not profiler._is_profiler_enabled:
+            call = functools.partial(self._communicator.all_reduce, tensors[0], _op(opts))
+            return self._noted(self._aside("all_reduce", tensors[:], tensors[:], call))
         if opts.asyncOp or self._backlog or profiler._is_profiler_enabled:
             return self.allreduce_coalesced(tensors, opts)
         op = opts.reduceOp

@@ -79,12 +79,18 @@ def pack_kv(keys: Tensor, *, kv_format: str, power_of_two: bool = False) -> Tens
         if power_of_two:
             raise ValueError("power_of_two needs kv_format='scaled': raw rows have no scales")
         codes = keys.clamp(-LARGEST[E4M3], LARGEST[E4M3]).to(E4M3)
-        return codes.contiguous().view(torch.uint8)
-    parts = [*quantize_blockwise(keys[..., : cache.VALUES], power_of_two=power_of_two)]
+        return codes.view(torch.uint8).contiguous()
+    codes, scales = quantize_blockwise(keys[..., : cache.VALUES], power_of_two=power_of_two)
+    parts = [codes.view(torch.uint8), _bytes_of(scales.view(torch.int32))]
     if keys.shape[-1] > cache.VALUES:
-        parts.append(keys[..., cache.VALUES :].bfloat16())
-    parts = [part.clone(memory_format=torch.contiguous_format) for part in parts]
-    return torch.cat([part.view(torch.uint8) for part in parts], dim=-1)
+        parts.append(_bytes_of(keys[..., cache.VALUES :].bfloat16().view(torch.int16)))
+    return torch.cat(parts, dim=-1).contiguous()
+
+
+def _bytes_of(words: Tensor) -> Tensor:
+    """Lowest first. A view as bytes needs strides that torch.compile does not keep."""
+    each = [(words >> 8 * i).to(torch.uint8) for i in range(words.itemsize)]
+    return torch.stack(each, dim=-1).flatten(-2)
 
 
 def _is_scaled(kv_format: str) -> bool:

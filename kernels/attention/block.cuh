@@ -82,8 +82,9 @@ struct Share {
     first_head = blockIdx.x % job.head_blocks * kBlockHeads;
     row = part / job.groups;
     const u32 group = part % job.groups;
-    const u32 first = (group * job.group_tiles + min(group, job.longer_groups)) * kTileTokens;
-    tiles = job.group_tiles + (group < job.longer_groups);
+    const u32 longer_before = group - min(group, job.short_groups);
+    const u32 first = (group * job.group_tiles + longer_before) * kTileTokens;
+    tiles = job.group_tiles + (group >= job.short_groups);
     count = min(tiles * kTileTokens, job.top_k - first);
     indices = job.indices + row * job.index_stride + first;
   }

@@ -26,10 +26,10 @@ class Prefetcher {
       : job_(job), share_(share) {
     u32 indices[kAhead];
 #pragma unroll
-    for (int tile = 0; tile < kAhead; ++tile) indices[tile] = index_in(tile);
+    for (int tile = kFirst; tile < kAhead; ++tile) indices[tile] = index_in(tile);
     index_ = index_in(kAhead);
 #pragma unroll
-    for (int tile = 0; tile < kAhead; ++tile) request(indices[tile]);
+    for (int tile = kFirst; tile < kAhead; ++tile) request(indices[tile]);
   }
 
   __device__ __forceinline__ void after(u32 tile) {
@@ -38,7 +38,8 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kAhead = 4;
+  static constexpr int kFirst = 1;  // the gatherer is already loading tile 0
+  static constexpr int kAhead = 3;
 
   __device__ __forceinline__ u32 index_in(u32 tile) const {
     return share_.index(tile * kTileTokens + kWarpRows * warp_in_group() + lane() % kWarpRows);

@@ -40,7 +40,7 @@ struct PartialJob {
   u32 head_blocks;
   u32 groups;
   u32 group_tiles;
-  u32 longer_groups;  // this many, the first, have one more tile
+  u32 short_groups;  // those after them have one more tile, and so the one that may not be full
   float scale;        // from a dot product to a score
 };
 

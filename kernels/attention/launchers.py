@@ -40,7 +40,7 @@ class Rule(enum.Enum):
     UNEVEN = enum.auto()
 
 
-DEFAULT_RULE = Rule.DIVISOR
+DEFAULT_RULE = Rule.UNEVEN
 
 
 class PartialJob(ctypes.Structure):
@@ -64,7 +64,7 @@ class PartialJob(ctypes.Structure):
         ("head_blocks", ctypes.c_uint32),
         ("groups", ctypes.c_uint32),
         ("group_tiles", ctypes.c_uint32),
-        ("longer_groups", ctypes.c_uint32),
+        ("short_groups", ctypes.c_uint32),
         ("scale", ctypes.c_float),
         ("padding", ctypes.c_uint8 * 36),  # to the maps' alignment
     )
@@ -168,7 +168,8 @@ def sparse_decode(
     job.q = tensor_map.describe(q, BLOCK_HEADS)
     job.indices, job.index_stride = indices.data_ptr(), indices.stride(0)
     job.head_blocks, job.groups = -(-heads // BLOCK_HEADS), groups
-    job.group_tiles, job.longer_groups = divmod(count_tiles(top_k), groups)
+    job.group_tiles, longer_groups = divmod(count_tiles(top_k), groups)
+    job.short_groups = groups - longer_groups
     kernel, blocks = partial_kernel(width, scaled), rows * groups * job.head_blocks
     if groups == 1:
         job.out, job.lse = tensor_map.describe(out, _WARP_HEADS), lse.data_ptr()

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 
-# What a block costs besides its tiles, and what a second kernel costs, in the time of a tile.
-# They are worked out from the kernels' code; `flagline bench sparse_decode` shows how they choose.
+# What a block costs besides its tiles, and what each pass of the combine kernel costs, in the time
+# of a tile. `flagline bench sparse_decode` shows how they choose.
 _BLOCK_COST = 3
 _COMBINE_COST = 1
+_GROUPS_A_PASS = 17  # as in combine.cu
 
 
 def _check_counts(least: int, **counts: int) -> None:
@@ -61,7 +62,7 @@ def pick_uneven(tiles: int, blocks: int, *, slots: int, most_waves: int) -> int:
 
     def time(groups: int) -> int:
         longest = -(-tiles // groups)
-        combine = _COMBINE_COST if groups > 1 else 0
+        combine = _COMBINE_COST * _waves(groups, _GROUPS_A_PASS) if groups > 1 else 0
         return _waves(blocks * groups, slots) * (longest + _BLOCK_COST) + combine
 
     most = min(tiles, most_waves * slots // blocks)

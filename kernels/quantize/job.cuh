@@ -44,6 +44,7 @@ struct Config {
   bool delayed;
   bool square;  // 128x128 blocks, not 1x128
   bool power_of_two;
+  bool flat;  // MXFP8's scales lie in the order of their blocks, with no gaps
 };
 
 constexpr Config kConfig{FLAGLINE_CONFIG};
@@ -61,6 +62,7 @@ struct Job {
   float* partials;
   i64 rows;
   i64 columns;
+  bool spares_l2;  // L2 drops the input first, and so keeps the output for the next kernel
 };
 
 }  // namespace flagline

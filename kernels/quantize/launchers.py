@@ -16,6 +16,8 @@ from flagline.kernels.quantize.formats import E5M2, TILE, tiles
 THREADS = 256
 DBIAS_THREADS = 64
 _RUN = 8  # the elements of one access
+# About the most output that L2 can keep. Sparing it for more slows the writes by up to 10%.
+_KEPT_BYTES = 32 << 20
 _ELEMENTS = {torch.float32: "Float32", torch.bfloat16: "Bfloat16", torch.float16: "Float16"}
 
 
@@ -33,6 +35,7 @@ class Job(ctypes.Structure):
         ("partials", ctypes.c_void_p),
         ("rows", ctypes.c_int64),
         ("columns", ctypes.c_int64),
+        ("spares_l2", ctypes.c_bool),
     )
 
 
@@ -50,6 +53,7 @@ class Variant(NamedTuple):
     delayed: bool = False
     square: bool = False
     power_of_two: bool = False
+    flat: bool = False
 
     def kernel(self) -> jit.Kernel:
         flags = zip(self._fields[2:], self[2:], strict=True)
@@ -70,6 +74,8 @@ def _launch(
     if blocks:
         addresses = {name: at.data_ptr() for name, at in pointers.items() if at is not None}
         job = Job(input=x.data_ptr(), rows=x.shape[-2], columns=x.shape[-1], **addresses)
+        copies = max(1, variant.rowwise + variant.columnwise)
+        job.spares_l2 = "data" in addresses and copies * x.numel() <= _KEPT_BYTES
         jit.launch(x.device, variant.kernel(), blocks, job, early)
 
 
@@ -111,8 +117,10 @@ def mxfp8(
     data, scale, down, down_scale, sums = results
     partials = _new_partials(x) if dbias else None
     aligned = _aligned(x, x.shape[1])
+    options = rowwise, columnwise, swizzle, dbias
+    flat = options == (True, False, False, False) and x.shape[1] % TILE == 0
     _launch(
-        Variant("mxfp8", x.dtype, aligned, dtype == E5M2, rowwise, columnwise, swizzle, dbias),
+        Variant("mxfp8", x.dtype, aligned, dtype == E5M2, *options, flat=flat),
         _tile_count(x),
         x,
         data=data,

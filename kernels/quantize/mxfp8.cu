@@ -2,6 +2,9 @@
 //
 // A tile has 512 scales in each direction, which is exactly one tile of the swizzled layout and of
 // the padding. A block outside the tensor is all zeros and gets code 0, as padding must.
+//
+// A tile's plain rowwise scales are 128 scattered words, which are slow to store. Where they are all
+// that is wanted, and no row has padding, a block takes a contiguous piece of the same size instead.
 #include "quantize/patch.cuh"
 
 namespace flagline {
@@ -78,6 +81,9 @@ struct Scales {
 __device__ __forceinline__ Scales<1> scale_rows(const MxTile& tile, const Patch& patch,
                                                 Codes& codes) {
   return {patch.largest_of_runs(), [&](u32 r, u32 code) {
+            if constexpr (kConfig.flat) {
+              return codes.set((r * kThreads + threadIdx.x) * kRun / kMxBlock, code);
+            }
             const u32 row = tile.row + r, block = tile.column / kMxBlock;
             codes.set(kConfig.swizzle ? swizzled_byte(row, block) : row * kPerLine + block, code);
           }};
@@ -98,9 +104,10 @@ __device__ __forceinline__ void store_codes(const Job& job, const MxTile& tile,
                                             const Codes& of_rows, const Codes& of_columns) {
   const int i = threadIdx.x % kTile;
   if (kConfig.rowwise && threadIdx.x < kTile) {
-    const i64 swizzled = i64(blockIdx.x) * kTile + i;
-    const i64 plain = (tile.top() + i) * tile.tiles_across + tile.across;
-    static_cast<u32*>(job.scale)[kConfig.swizzle ? swizzled : plain] = of_rows.word[i];
+    const i64 together = i64(blockIdx.x) * kTile + i;
+    const i64 apart = (tile.top() + i) * tile.tiles_across + tile.across;
+    u32* words = static_cast<u32*>(job.scale);
+    words[kConfig.swizzle || kConfig.flat ? together : apart] = of_rows.word[i];
   }
   if (kConfig.columnwise && threadIdx.x >= kTile) {
     constexpr int kWords = kTile / 4;
@@ -116,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm) mxfp8(const
   __shared__ Codes of_rows, of_columns;
   if constexpr (kConfig.dbias) admit_next_kernel();
   const MxTile tile(job);
-  const Patch patch(job, tile.place(job));
+  const Patch patch(job, kConfig.flat ? flat_place(job, blockIdx.x) : tile.place(job));
   // Never taken. Without a branch here, ptxas lifts the first uses in among the loads.
   if (job.rows < 0) return;
   float by_column[kRun];

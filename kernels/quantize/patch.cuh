@@ -14,8 +14,7 @@ constexpr int kRun = 8;
 constexpr int kRuns = 8;
 constexpr int kThreads = kTile * kTile / (kRun * kRuns);
 // As many as leave each thread registers enough, so that some blocks load while others convert.
-constexpr bool kHeavy = kConfig.dbias || (kConfig.rowwise && kConfig.columnwise);
-constexpr int kBlocksPerSm = !kConfig.aligned ? 1 : sizeof(Bits) == 4 ? 2 : kHeavy ? 3 : 4;
+constexpr int kBlocksPerSm = !kConfig.aligned ? 1 : sizeof(Bits) == 4 ? 2 : kConfig.dbias ? 3 : 4;
 
 // Where a thread's runs lie, in elements. It is the same for the input and for FP8 output.
 // Element i of run r is inside the tensor if i < width and r * step + i < limit, which needs no
@@ -112,7 +111,7 @@ struct Run {
   }
 };
 
-// With `once`, L2 drops the input first, and so has room for the output that the next kernel reads.
+// With `once`, L2 drops the input first.
 __device__ __forceinline__ Run load_run(const void* input, const Place& place, int run,
                                         bool once = false) {
   const Bits* from = static_cast<const Bits*>(input) + place.at(run);
@@ -137,9 +136,14 @@ struct Patch {
   Place place;
   Run runs[kRuns];
 
-  Patch(const Job& job, const Place& where, bool once = true) : place(where) {
+  Patch(const Job& job, const Place& where) : place(where) {
+    if (kConfig.aligned && job.spares_l2) {
 #pragma unroll
-    for (int r = 0; r < kRuns; ++r) runs[r] = load_run(job.input, place, r, once);
+      for (int r = 0; r < kRuns; ++r) runs[r] = load_run(job.input, place, r, /*once=*/true);
+    } else {
+#pragma unroll
+      for (int r = 0; r < kRuns; ++r) runs[r] = load_run(job.input, place, r);
+    }
     __syncthreads();  // shares nothing: it stops ptxas moving loads down to their first use
   }
 
