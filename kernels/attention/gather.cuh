@@ -20,17 +20,11 @@ __device__ __forceinline__ const u8* find_row(const PartialJob& job, u32 index) 
 
 // Asks for a tile when the values of the one kAhead before it have been summed. By then the
 // gatherer has begun the tile two ahead, so memory has more than the time of one tile to answer.
+// Nothing asks for the first kAhead: that would delay the first, which everything waits for.
 class Prefetcher {
  public:
   __device__ __forceinline__ Prefetcher(const PartialJob& job, const Share& share)
-      : job_(job), share_(share) {
-    u32 indices[kAhead];
-#pragma unroll
-    for (int tile = kFirst; tile < kAhead; ++tile) indices[tile] = index_in(tile);
-    index_ = index_in(kAhead);
-#pragma unroll
-    for (int tile = kFirst; tile < kAhead; ++tile) request(indices[tile]);
-  }
+      : job_(job), share_(share), index_(index_in(kAhead)) {}
 
   __device__ __forceinline__ void after(u32 tile) {
     request(index_);
@@ -38,7 +32,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kFirst = 1;  // the gatherer is already loading tile 0
   static constexpr int kAhead = 3;
 
   __device__ __forceinline__ u32 index_in(u32 tile) const {

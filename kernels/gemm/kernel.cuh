@@ -1,4 +1,4 @@
-// The persistent kernel: a block on each SM, whose loader warp feeds a form's math warp groups.
+// The persistent kernel: a block on each SM, whose loader warps feed a form's math warp groups.
 #pragma once
 
 #include "gemm/loader.cuh"
@@ -45,7 +45,8 @@ __device__ __forceinline__ void run_gemm(const Job& job) {
   admit_next_kernel();
   if (warp >= kMathWarps) {
     Form::become_loader();
-    if (warp == kMathWarps) load_tiles<Form>(job, shared);
+    if (warp == kMathWarps) load_tiles<Form, OperandLoader<Form>>(job, shared);
+    if (warp == kMathWarps + 1) load_tiles<Form, ScaleLoader<Form>>(job, shared);
   } else {
     Form::become_math();
     multiply_tiles<Form>(job, shared, warp / 4);

@@ -1,8 +1,9 @@
-// The warp that walks this block's tiles and fills the ring, a step to a stage.
+// The two warps that walk this block's tiles and fill the ring, a step to a stage. One warp that did
+// both jobs would take as long for a step as the math does.
 //
-// The copy engine brings a and b. It reads on past an expert's last row, and what it finds there
-// reaches only sums that are never stored. An expert may start at any row, which the engine cannot
-// do in a column of scales, so the lanes copy those, and b's scales for the step with them.
+// The first has the copy engine bring a and b. That reads on past an expert's last row, and what it
+// finds there reaches only sums that are never stored. An expert may start at any row, which the
+// engine cannot do in a column of scales, so the second warp's lanes copy each step's scales.
 //
 // The two blocks of a cluster always take the same number of steps, and a stage is empty only once
 // both have released it. So either may write to the other's stage when its own is empty. The bytes
@@ -17,53 +18,89 @@ namespace flagline {
 constexpr int kArrivalsToFill = 32 + 1;  // each lane's scales, and the expected bytes
 
 template <class Form>
-__device__ __forceinline__ void load_tile(const Job& job, typename Form::Shared& shared,
-                                          typename Form::Shared::Cursor& at, const Tile& tile,
-                                          bool shares_b) {
+struct OperandLoader {
   using Shared = typename Form::Shared;
-  constexpr int kBoxBytes = Form::kBoxRows * kSide;
-  const int lane = threadIdx.x % 32, slots = Shared::slots(job, tile);
-  const int boxes = u32(tile.rows + Form::kBoxRows - 1) / Form::kBoxRows;
-  const float* a_scale = job.a_scale + (tile.row + lane) * job.a_scale_strides[0];
-  const u32 b_scale = Shared::first_scale(job, tile, lane);
+  using Cursor = typename Shared::Cursor;
+
+  static __device__ __forceinline__ void load(const Job& job, Shared& shared, Cursor& at,
+                                              const Tile& tile, bool shares_b) {
+    constexpr int kBoxBytes = Form::kBoxRows * kSide;
+    const int slots = Shared::slots(job, tile);
+    const int boxes = u32(tile.rows + Form::kBoxRows - 1) / Form::kBoxRows;
 #pragma unroll 1
-  for (int step = 0; step < job.steps; ++step, at.advance(), a_scale += job.a_scale_strides[1]) {
-    shared.ring.await_empty(at);
-    Barrier& full = shared.ring.full[at.stage];
-    auto& stage = shared.stages[at.stage];
-    auto& scales = shared.scales[at.stage];
-    __syncwarp();
-    if (elect_lane()) {
+    for (int step = 0; step < job.steps; ++step, at.advance()) {
+      shared.ring.await_empty(at);
+      Barrier& full = shared.ring.full[at.stage];
+      auto& stage = shared.stages[at.stage];
+      __syncwarp();
+      if (!elect_lane()) continue;
       if (step == 0) shared.tiles[at.stage] = tile;
       arrive_expecting(full, boxes * kBoxBytes + slots * kBlockBytes);
+      const int x = step * kSide;
+      if (shares_b) {
+        const int slot = blockIdx.x % kCluster, y = Shared::block(job, tile, slot) * kSide;
+        if (slot < slots) multicast_box(stage.b[slot], job.b, x, y, tile.expert, full, 0b11);
+      } else {
 #pragma unroll
-      for (int slot = 0; slot < Shared::kSlots; ++slot) {
-        const int x = step * kSide, y = Shared::block(job, tile, slot) * kSide;
-        if (slot >= slots) break;
-        if (!shares_b) {
-          load_box<Form::kReuseOfB>(stage.b[slot], job.b, x, y, tile.expert, full);
-        } else if (slot == blockIdx.x % kCluster) {
-          multicast_box(stage.b[slot], job.b, x, y, tile.expert, full, 0b11);
+        for (int slot = 0; slot < Shared::kSlots; ++slot) {
+          const int y = Shared::block(job, tile, slot) * kSide;
+          if (slot < slots) load_box<Form::kReuseOfB>(stage.b[slot], job.b, x, y, tile.expert, full);
         }
       }
 #pragma unroll
       for (int box = 0; box < Shared::kRows / Form::kBoxRows; ++box) {
         const int y = tile.row + box * Form::kBoxRows;
-        if (box < boxes) load_box(stage.a + box * kBoxBytes, job.a, step * kSide, y, 0, full);
+        if (box < boxes) load_box(stage.a + box * kBoxBytes, job.a, x, y, 0, full);
       }
     }
-#pragma unroll
-    for (int row = 0; row < Shared::kRows; row += 32) {
-      if (row + lane < tile.rows) {
-        copy_async(&scales.a[row + lane], a_scale + row * job.a_scale_strides[0]);
-      }
-    }
-    if (lane < slots) copy_async(&scales.b[lane], job.b_scale + (b_scale + step));
-    arrive_after_copies(full);
   }
-}
+
+  static __device__ __forceinline__ void finish(Shared& shared, Cursor at) {
+    __syncwarp();
+    if (elect_lane()) {
+      shared.tiles[at.stage] = {0, 0, 0, -1};
+      arrive(shared.ring.full[at.stage]);
+    }
+    at.advance();
+    shared.ring.await_all_empty(at);
+  }
+};
 
 template <class Form>
+struct ScaleLoader {
+  using Shared = typename Form::Shared;
+  using Cursor = typename Shared::Cursor;
+
+  static __device__ __forceinline__ void load(const Job& job, Shared& shared, Cursor& at,
+                                              const Tile& tile, bool) {
+    const int lane = threadIdx.x % 32, slots = Shared::slots(job, tile);
+    const float* a_scale = job.a_scale + (tile.row + lane) * job.a_scale_strides[0];
+    const float* b_scale = job.b_scale + Shared::first_scale(job, tile, lane);
+#pragma unroll 1
+    for (int left = job.steps; left > 0; --left, at.advance()) {
+      shared.ring.await_empty(at);
+      auto& scales = shared.scales[at.stage];
+#pragma unroll
+      for (int row = 0; row < Shared::kRows; row += 32) {
+        if (row + lane < tile.rows) {
+          copy_async(&scales.a[row + lane], a_scale + row * job.a_scale_strides[0]);
+        }
+      }
+      if (lane < slots) copy_async(&scales.b[lane], b_scale);
+      arrive_after_copies(shared.ring.full[at.stage]);
+      a_scale += job.a_scale_strides[1], ++b_scale;
+    }
+  }
+
+  // Its last copies must land before it leaves, so that their arrivals are made.
+  static __device__ __forceinline__ void finish(Shared& shared, Cursor at) {
+    commit_copies();
+    await_copies<0>();
+    arrive(shared.ring.full[at.stage]);
+  }
+};
+
+template <class Form, class Loader>
 __device__ __forceinline__ void load_tiles(const Job& job, typename Form::Shared& shared) {
   using Shared = typename Form::Shared;
   Scheduler<Shared::kRows, Form::kShortRows, Shared::kOutBlocks> scheduler(job);
@@ -83,18 +120,11 @@ __device__ __forceinline__ void load_tiles(const Job& job, typename Form::Shared
       shares_b = second.expert == tile.expert && second.block == tile.block;
       if (blockIdx.x % 2) tile = second;
     }
-    load_tile<Form>(job, shared, at, tile, shares_b);
+    Loader::load(job, shared, at, tile, shares_b);
   }
   // A last stage, with no bytes, says that there are no more tiles.
   shared.ring.await_empty(at);
-  __syncwarp();
-  if (elect_lane()) {
-    shared.tiles[at.stage] = {0, 0, 0, -1};
-    arrive(shared.ring.full[at.stage]);
-  }
-  arrive(shared.ring.full[at.stage]);
-  at.advance();
-  shared.ring.await_all_empty(at);
+  Loader::finish(shared, at);
 }
 
 }  // namespace flagline

@@ -15,7 +15,7 @@ template <class Epilogue>
 class Narrow {
  public:
   static constexpr int kMathGroups = 1;
-  static constexpr int kThreads = kGroupThreads + 32;
+  static constexpr int kThreads = kGroupThreads + 64;
   static constexpr int kBoxRows = 32;
   static constexpr int kShortRows = 0;
   static constexpr Reuse kReuseOfB = Reuse::kNever;
@@ -36,8 +36,8 @@ class Narrow {
       const auto& stage = shared_.stages[at.stage];
       for_halves([&](int i) { pin(partial[i]); });
       begin_products();
-      for_halves(
-          [&](int i) { multiply_step(partial[i], stage.b[i / 2] + i % 2 * 64 * kSide, stage.a); });
+      const Operand a = step_operand(stage.a), b = step_operand(stage.b[0]);
+      for_halves([&](int i) { multiply_step(partial[i], b + i * 64 * kSide, a); });
       commit_products();
       const auto& scales = shared_.scales[at.stage];
       float a_scale[8], b_scale[kSlots];

@@ -8,11 +8,10 @@ namespace flagline {
 
 // Queues partial = first second^T, for 64 rows of `first`.
 template <int kCount>
-__device__ __forceinline__ void multiply_step(float (&partial)[kCount], const u8* first,
-                                              const u8* second) {
-  const Operand a = step_operand(first), b = step_operand(second);
+__device__ __forceinline__ void multiply_step(float (&partial)[kCount], Operand first,
+                                              Operand second) {
 #pragma unroll
-  for (u32 at = 0; at < kSide; at += 32) product_e4m3(partial, a + at, b + at, at != 0);
+  for (u32 at = 0; at < kSide; at += 32) product_e4m3(partial, first + at, second + at, at != 0);
 }
 
 // The tensor cores keep only about 14 bits of a sum, so each step's is added here in fp32.

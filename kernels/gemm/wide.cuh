@@ -1,12 +1,12 @@
 // The form for many rows: tiles of 128 rows and two blocks of b, for two math warp groups.
 //
-// A group has 64 rows of both blocks, and takes them half a block at a time, into two sets of
-// partial sums by turns. So it promotes one set while the tensor cores fill the other. Products so
-// narrow would be bound by shared memory if each read a again, so a step's rows of a are held in
-// registers. A short tile, of 64 rows at most, is split by block instead.
+// A group has 64 rows of both blocks. It multiplies one block at a time into one set of partial
+// sums, and promotes them while the other group has the tensor cores. A product and its promotion
+// take about as long as two products, so all else that a group does goes between a product's start
+// and its end. A short tile, of 64 rows at most, is split by block instead.
 //
 // The write-back runs while the tensor cores work: the first block's during the second block's last
-// products, and the second block's during the next tile's first.
+// product, and the second block's during the next tile's first.
 #pragma once
 
 #include "gemm/step.cuh"
@@ -51,7 +51,6 @@ class Wide {
  private:
   using WriteBack = FLAGLINE_WRITE_BACK<Epilogue>;
   static constexpr bool kPaired = Epilogue::kPaired;
-  static constexpr int kHalfSums = 32;  // a thread's, of half a block
 
   // This group's part of a tile. With one block, its sums are in last_. Unless the blocks are
   // paired, either both groups have two or neither has.
@@ -83,47 +82,36 @@ class Wide {
     return {a[0] * scales.b[slot], a[8] * scales.b[slot]};
   }
 
-  // No product may be in flight.
-  __device__ __forceinline__ void load_a(Cursor at, int row) {
-    const u32 lane = threadIdx.x % 32;
-    const u32 own = (threadIdx.x % kGroupThreads / 32 * 16 + lane % 16) * kSide;
-    const u32 first = shared_address(shared_.stages[at.stage].a) + row * kSide +
-                      (own + 16 * (lane / 16 ^ lane % 8));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) load_matrices(a_[i], first ^ 32 * i);
+  __device__ __forceinline__ void aim(Cursor at, int row) {
+    const auto& stage = shared_.stages[at.stage];
+    a_ = step_operand(stage.a + row * kSide), b_ = step_operand(stage.b[0]);
   }
 
-  // Queues partial_[half] = a b^T, for that half of a block.
-  __device__ __forceinline__ void start(Cursor at, int slot, int half) {
-    const Operand b = step_operand(shared_.stages[at.stage].b[0]);
-    begin_products(partial_[half]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 offset = slot * kBlockBytes + half * 64 * kSide + 32 * i;
-      product_e4m3(partial_[half], a_[i], b + offset, i != 0);
-    }
+  // Queues partial_ = a b^T.
+  __device__ __forceinline__ void start(int slot) {
+    begin_products(partial_);
+    multiply_step(partial_, a_, b_ + slot * kBlockBytes);
     commit_products();
   }
 
   template <bool kFirst>
-  __device__ __forceinline__ void add(float (&total)[2][kHalfSums], int half, Factors factors) {
-    if constexpr (kFirst) clear(total[half]);
-    promote(total[half], partial_[half], factors);
-    pin(total[half]);  // or the promotion may be put off, and need a copy of partial_
+  __device__ __forceinline__ void add(float (&total)[64], Factors factors) {
+    if constexpr (kFirst) clear(total);
+    promote(total, partial_, factors);
+    pin(total);  // or the promotion may be put off, and need a copy of partial_
   }
 
-  // Promotes a step's last two products, and moves on to the next stage. This group has nothing in
-  // flight from the last product to the next step's first, so a loads during the last promotion.
-  template <bool kFirst, bool kLoadsA>
+  // Moves on to the next stage during a step's last product, and promotes that.
+  template <bool kFirst>
   __device__ __forceinline__ void end_step(Cursor& at, int row, Factors factors) {
-    await_products<1>(partial_[0]);
-    add<kFirst>(last_, 0, factors);
-    await_products(partial_[1]);
-    shared_.ring.template release<kCluster>(at);
+    const Cursor used = at;
     at.advance();
+    aim(at, row);
+    pin(at.stage), pin(a_.low), pin(b_.low);
     shared_.ring.await_full(at);
-    if constexpr (kLoadsA) load_a(at, row);
-    add<kFirst>(last_, 1, factors);
+    await_products(partial_);
+    shared_.ring.template release<kCluster>(used);
+    add<kFirst>(last_, factors);
   }
 
   // The first and last steps are code of their own. With a branch in one loop instead, the compiler
@@ -131,27 +119,23 @@ class Wide {
   template <bool kFirst, bool kWritesFirst>
   __device__ __forceinline__ void step_both(const Share& share, Cursor& at) {
     const int row = group_ * 64;
-    start(at, 0, 0), start(at, 0, 1);
-    if constexpr (kFirst) write_pending();
+    start(0);
     const Factors of_first = factors(at, row, 0), of_last = factors(at, row, 1);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      await_products<1>(partial_[half]);
-      add<kFirst>(first_, half, of_first);
-      start(at, 1, half);
-    }
+    if constexpr (kFirst) write_pending();
+    await_products(partial_);
+    add<kFirst>(first_, of_first);
+    start(1);
     if constexpr (kWritesFirst) write_first(share);
-    end_step<kFirst, !kWritesFirst>(at, row, of_last);
+    end_step<kFirst>(at, row, of_last);
   }
 
   __device__ __forceinline__ void two_blocks(const Share& share, Cursor& at) {
-    const int end = job_.steps - !kPaired;
-    load_a(at, group_ * 64);
+    aim(at, group_ * 64);
     step_both<true, false>(share, at);
 #pragma unroll 1
-    for (int index = 1; index < end; ++index) step_both<false, false>(share, at);
+    for (int left = job_.steps - 1 - !kPaired; left > 0; --left) step_both<false, false>(share, at);
     if constexpr (!kPaired) {
-      if (end > 0) {
+      if (job_.steps > 1) {
         step_both<false, true>(share, at);
       } else {
         write_first(share);
@@ -162,18 +146,17 @@ class Wide {
   // A group with nothing to multiply must still release each stage.
   __device__ __forceinline__ void fewer_blocks(const Share& share, Cursor& at) {
     write_pending();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) clear(first_[half]), clear(last_[half]);
+    clear(first_), clear(last_);
     if (!kPaired && share.blocks) {
-      load_a(at, share.row);
+      aim(at, share.row);
 #pragma unroll 1
-      for (int index = 0; index < job_.steps; ++index) {
-        start(at, share.last_slot, 0), start(at, share.last_slot, 1);
-        end_step<false, true>(at, share.row, factors(at, share.row, share.last_slot));
+      for (int left = job_.steps; left > 0; --left) {
+        start(share.last_slot);
+        end_step<false>(at, share.row, factors(at, share.row, share.last_slot));
       }
     } else {
 #pragma unroll 1
-      for (int index = 0; index < job_.steps; ++index) {
+      for (int left = job_.steps; left > 0; --left) {
         shared_.ring.template release<kCluster>(at);
         at.advance();
         shared_.ring.await_full(at);
@@ -184,17 +167,15 @@ class Wide {
   __device__ u8* staging() const { return shared_.staging + group_ * WideSchedule::kBytes; }
 
   __device__ __forceinline__ void write_first(const Share& share) {
-    WriteBack::write(job_, staging(), share.place,
-                     [&](int r) { return first_[r / kHalfSums][r % kHalfSums]; });
+    WriteBack::write(job_, staging(), share.place, [&](int r) { return first_[r]; });
   }
 
   __device__ __forceinline__ void write_pending() {
     WriteBack::write(job_, staging(), pending_, [&](int r) {
-      const int half = r / kHalfSums, i = r % kHalfSums;
       if constexpr (kPaired) {
-        return Epilogue::combine(first_[half][i], last_[half][i]);
+        return Epilogue::combine(first_[r], last_[r]);
       } else {
-        return last_[half][i];
+        return last_[r];
       }
     });
   }
@@ -202,8 +183,8 @@ class Wide {
   const Job& job_;
   Shared& shared_;
   const int group_;
-  float first_[2][kHalfSums] = {}, last_[2][kHalfSums] = {}, partial_[2][kHalfSums] = {};
-  u32 a_[4][4];
+  float first_[64] = {}, last_[64] = {}, partial_[64] = {};
+  Operand a_, b_;    // in the stage at hand
   Place pending_{};  // of the tile before, whose last sums are not yet written
 };
 

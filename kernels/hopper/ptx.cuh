@@ -183,13 +183,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* from, u32 bytes) {
 
 // 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
 
-__device__ __forceinline__ void load_matrices(u32 (&m)[4], u32 from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-               : "r"(from)
-               : "memory");
-}
-
 template <bool kTransposed, int kCount>
 __device__ __forceinline__ void store_matrices(u32 to, const u32 (&m)[kCount]) {
 #define FLAGLINE_STORE_MATRICES(form, registers, ...)                                        \

@@ -2,8 +2,7 @@
 //
 // D has N / 2 registers a thread. In warp w and lane l, register r holds
 //   row 16 w + l / 4 + 8 (r / 2 % 2), column 8 (r / 4) + 2 (l % 4) + r % 2.
-// A 16-bit A in registers has the same layout for its 16 columns, two elements to a register. An
-// 8-bit A has the same bytes in each register.
+// A 16-bit A in registers has the same layout for its 16 columns, two elements to a register.
 //
 // A batch is begin_products, the products, commit_products. No thread may touch the registers or
 // overwrite the shared memory that it uses until await_products has covered it.
@@ -20,6 +19,9 @@ __device__ __forceinline__ void pin(float (&d)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
+
+// Keeps the arithmetic that gives a value from being put off until after a wait.
+__device__ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
 template <class... Sums>
 __device__ __forceinline__ void begin_products(Sums&... sums) {
@@ -64,7 +66,7 @@ __device__ __forceinline__ void await_products(Sums&... sums) {
                " {" FLAGLINE_NAMES_##n "}, " operands "; }"                     \
                : FLAGLINE_SUMS_##n(0) : "r"(u32{add}), __VA_ARGS__ : "memory")
 
-// The products for a width of n. The other arguments number the operands after D.
+// The three products for a width of n. The other arguments number the operands after D.
 //   product_e4m3: 32 of K, which is contiguous in both operands.
 //   product_bf16: 16 of K. An operand that is kTransposed has M or N contiguous instead.
 #define FLAGLINE_PRODUCTS(n, i0, i1, i2, i3, i4, i5, i6)                                          \
@@ -72,12 +74,6 @@ __device__ __forceinline__ void await_products(Sums&... sums) {
                                                bool add) {                                        \
     FLAGLINE_WGMMA(n, "k32.f32.e4m3.e4m3", i0, "%" #i1 ", %" #i2 ", p, 1, 1",                     \
                    "l"(a.bits()), "l"(b.bits()));                                                 \
-  }                                                                                               \
-  __device__ __forceinline__ void product_e4m3(float (&d)[n / 2], const u32 (&a)[4], Operand b,   \
-                                               bool add) {                                        \
-    FLAGLINE_WGMMA(n, "k32.f32.e4m3.e4m3", i0,                                                    \
-                   "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1",                 \
-                   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()));                    \
   }                                                                                               \
   template <bool kTransposedA, bool kTransposedB>                                                 \
   __device__ __forceinline__ void product_bf16(float (&d)[n / 2], Operand a, Operand b,           \

@@ -99,16 +99,6 @@ inline void prefetch_to_l2(const void* from, u32 bytes) {
   if (bytes) u8(first[0] + first[bytes - 1]);
 }
 
-// Lane l gets elements 2 (l % 4) and the next of row l / 4.
-inline void load_matrices(u32 (&m)[4], u32 from) {
-  const u64* rows = emulation::gather("load_matrices", kAllLanes, from);
-  for (int i = 0; i < 4; ++i) {
-    const u8* row = emulation::shared(rows[8 * i + emulation::lane() / 4], 16, 16);
-    m[i] = reinterpret_cast<const u32*>(row)[emulation::lane() % 4];
-  }
-  __syncwarp();  // the hardware reads all the rows in one instruction
-}
-
 // Lane l holds elements 2 (l % 4) and the next of row l / 4, or if transposed of that column.
 template <bool kTransposed, int kCount>
 void store_matrices(u32 to, const u32 (&m)[kCount]) {

@@ -8,6 +8,8 @@ namespace flagline {
 template <int kCount>
 void pin(float (&)[kCount]) {}
 
+inline void pin(u32&) {}
+
 template <class... Sums>
 void begin_products(Sums&... sums) {
   (pin(sums), ...);
@@ -26,12 +28,6 @@ template <int kCount>
 void product_e4m3(float (&d)[kCount], Operand a, Operand b, bool add) {
   emulation::issue_product(
       {emulation::Element::kE4m3, 2 * kCount, d, nullptr, a.bits(), b.bits(), false, false, add});
-}
-
-template <int kCount>
-void product_e4m3(float (&d)[kCount], const u32 (&a)[4], Operand b, bool add) {
-  emulation::issue_product(
-      {emulation::Element::kE4m3, 2 * kCount, d, a, 0, b.bits(), false, false, add});
 }
 
 template <bool kTransposedA, bool kTransposedB, int kCount>
