@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ TRAINED = {
     "full": ddp.Config(hidden=768, heads=12, layers=8, vocabulary=16384, length=256, batch=8),
     "small": ddp.Config(),
 }
+GPU_BOUND_BATCH = 64
 CHECKED_STEPS = 3  # they also warm up: DDP rebuilds its buckets in the second
 DECODE_STEPS, DDP_STEPS = 10, 2  # timed in each round
 _MOST_SHARING_FOR_NCCL_DDP = 2
@@ -100,7 +101,14 @@ def decode(job: Job, groups: Groups, model: str, batches: list[int], rounds: int
 
 
 def train(job: Job, groups: Groups, model: str, batches: list[int], rounds: int) -> Iterator[Row]:
-    config, note = TRAINED[model], {}
+    """The model's own batch is bound by the host, so it gets more rounds to even out its noise."""
+    yield _train(job, groups, TRAINED[model], 4 * rounds)
+    if job.on_gpu and job.sharing <= _MOST_SHARING_FOR_NCCL_DDP:
+        yield _train(job, groups, replace(TRAINED[model], batch=GPU_BOUND_BATCH), rounds)
+
+
+def _train(job: Job, groups: Groups, config: ddp.Config, rounds: int) -> Row:
+    note = {}
     if job.sharing > _MOST_SHARING_FOR_NCCL_DDP and "nccl" in groups:
         groups = {name: group for name, group in groups.items() if name != "nccl"}
         note["peer_left_out"] = "NCCL's waiting blocks starve a late rank's GEMMs, and it deadlocks"
@@ -121,7 +129,7 @@ def train(job: Job, groups: Groups, model: str, batches: list[int], rounds: int)
     row = _compare(job, updates, 0.05 if job.on_gpu else 1e-3)
     row |= _alternate(job, turns, DDP_STEPS, rounds)
     described = {**asdict(config), "parameters": len(start)}
-    yield {"batch": config.batch, "mode": "eager", "model": described, **row, **note}
+    return {"batch": config.batch, "mode": "eager", "model": described, **row, **note}
 
 
 def _compare(job: Job, outputs: list[torch.Tensor], tolerance: float) -> Row:

@@ -133,7 +133,7 @@ class AllToAll:
             got = local.dispatch(received.flatten(0, 1), local_ids)
             inner = fc1(
                 own,
-                Rows(got.data, got.scale, got.offsets, ids.numel(), layer._spare_sms),
+                Rows(got.data, got.scale, got.offsets, ids.numel(), layer._sharing),
                 early=True,
             )
             fc2(own, inner, got.output, layer._early)

@@ -114,7 +114,7 @@ class Bench:
         """What the layer would take with a free exchange, which bounds any ratio to the peer."""
         ids, weights = layer.route(x)
         own, got = layer._packed(), layer.dispatcher.dispatch(x, ids)
-        rows = Rows(got.data, got.scale, got.offsets, ids.numel(), layer._spare_sms)
+        rows = Rows(got.data, got.scale, got.offsets, ids.numel(), layer._sharing)
         got.output.fill_(torch.nan)
         time = self._time(lambda: fc2(own, fc1(own, rows, layer._early), got.output, layer._early))
         error = worst_error(self._job, layer.dispatcher.combine(got, weights), expected)

@@ -18,7 +18,6 @@ _CPU_ONE_SHOT_BYTES = {2: 1 << 20, 3: 128 << 10, 8: 16 << 10} | dict.fromkeys(ra
 _BROADCAST_ONE_SHOT_BYTES = 256 << 10
 # For the other collectives: where a barrier begins to cost less than ll128's flags and copies.
 _LL128_BYTES = dict.fromkeys(range(2, 5), 2 << 20) | dict.fromkeys(range(5, 9), 1 << 20)
-_ALL_REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.ALL_REDUCE_RMSNORM)
 
 
 class Choice(NamedTuple):
@@ -35,7 +34,7 @@ def name_form(shots: int) -> str:
 
 def _limits(collective: Collective, size: int, knobs: Knobs) -> tuple[int, int, int]:
     """The most bytes that take ll128, warpsync and one shot on CUDA."""
-    if collective in _ALL_REDUCES:
+    if collective.runs_as_all_reduce:
         one_shot = knobs.one_shot_threshold
         return (
             knobs.ll128_ar_threshold,
@@ -73,7 +72,7 @@ def choose_cuda(call: Call, size: int, knobs: Knobs, whole_lines: bool) -> Choic
 
 
 def choose_cpu_shots(call: Call, size: int, knobs: Knobs) -> int:
-    if call.collective not in _ALL_REDUCES:
+    if not call.collective.runs_as_all_reduce:
         return 1
     return knobs.shots or (1 if call.nbytes <= _cpu_limit(size, knobs) else 2)
 

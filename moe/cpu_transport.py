@@ -13,7 +13,7 @@ from flagline.kernels.quantize.api import quantize_blockwise
 
 
 class CpuTransport:
-    shares_gpu = False
+    sharing = 1
 
     def __init__(self, layout: Layout, group: Communicator | None):
         self._layout = layout

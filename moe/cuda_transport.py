@@ -68,7 +68,7 @@ class _Shared(CudaEngine):
                 "a dispatcher needs peer access between all its GPUs, and some of this group's "
                 "have none; `flagline doctor` shows the links"
             )
-        self.shares_gpu = topology.sharing(uuids) > 1
+        self.sharing = topology.sharing(uuids)
         return Link(min(links)), collectives.Layout(len(uuids), 1)  # of which no tier is used
 
     def _connect(self, stack: contextlib.ExitStack, purpose: str) -> None:
@@ -110,7 +110,7 @@ class _Shared(CudaEngine):
 class _Private:
     """The workspace of a rank by itself: an ordinary tensor."""
 
-    shares_gpu = False
+    sharing = 1
 
     def __init__(self, workspace: Layout, device: torch.device):
         launchers.load(device, 1)
@@ -146,7 +146,7 @@ class CudaTransport:
             self._workspace = _Private(layout, device)
         else:
             self._workspace = host.adopt(functools.partial(_Shared, layout), device, DISPATCH)
-        self.shares_gpu = self._workspace.shares_gpu
+        self.sharing = self._workspace.sharing
         self._hidden = layout.hidden
         self._launchers = Launchers(device, layout, self._workspace.peers)
         self.buffers = layout.buffers(self._workspace.memory(), self._workspace.peers.rank)

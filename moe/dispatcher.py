@@ -32,7 +32,7 @@ class _Transport(Protocol):
     """Takes checked arguments. `combine` answers the last `dispatch`."""
 
     buffers: Buffers
-    shares_gpu: bool  # whether any two ranks are on one GPU
+    sharing: int  # the most ranks on one GPU
 
     def dispatch(self, x: Tensor, ids: Tensor) -> None: ...
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flagline.kernels import jit
 from flagline.kernels.gemm import ops
+from flagline.kernels.gemm.launchers import WIDE
 from flagline.kernels.quantize.api import quantize_blockwise
 from flagline.kernels.quantize.formats import padded_rows, tiles
 from flagline.moe.weights import Packed
@@ -19,7 +21,7 @@ class Rows(NamedTuple):
     scale: Tensor
     offsets: Tensor | None
     expected: int  # a guess at offsets[-1], which picks the GEMM's form
-    spare_sms: int = 0  # that waiting ranks may hold on this GPU
+    sharing: int = 1  # the most ranks on one GPU
 
 
 def _busy_rows(weights: Packed, rows: Rows) -> int:
@@ -30,6 +32,19 @@ def _busy_rows(weights: Packed, rows: Rows) -> int:
     experts = len(weights.down)
     spread = 0 if rows.offsets is None else math.isqrt(rows.expected // experts)
     return rows.expected + 2 * spread * experts
+
+
+def _spare_sms(weights: Packed, rows: Rows) -> int:
+    """Each rank that waits on this GPU holds an SM.
+
+    With few rows a GEMM is bound by its weights, and has too few tiles to fill many waves. It then
+    takes twice its rank's share of the SMs, so that other ranks' GEMMs fill its start and its end.
+    """
+    waiting = rows.sharing - 1
+    if not waiting or _busy_rows(weights, rows) > WIDE.tile_rows * len(weights.down):
+        return waiting
+    sms = jit.gpu(rows.data.device).sms
+    return max(waiting, sms - 2 * sms // rows.sharing)
 
 
 def fc1(weights: Packed, rows: Rows, early: bool) -> Rows:
@@ -48,7 +63,7 @@ def fc1(weights: Packed, rows: Rows, early: bool) -> Rows:
             scale,
             _busy_rows(weights, rows),
             early,
-            rows.spare_sms,
+            _spare_sms(weights, rows),
         )
     return rows._replace(data=data, scale=scale)
 
@@ -56,7 +71,7 @@ def fc1(weights: Packed, rows: Rows, early: bool) -> Rows:
 def fc2(weights: Packed, rows: Rows, out: Tensor, early: bool) -> None:
     if len(out) and len(weights.down):
         operands = rows.data, rows.scale, weights.down, weights.down_scale, rows.offsets
-        ops.gemm(*operands, out, _busy_rows(weights, rows), early, rows.spare_sms)
+        ops.gemm(*operands, out, _busy_rows(weights, rows), early, _spare_sms(weights, rows))
 
 
 def shared_expert(weights: Packed, x: Tensor, early: bool) -> Tensor:

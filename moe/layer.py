@@ -79,10 +79,10 @@ class FusedMoE(Frozen):
                 unused = {"group": group, "max_tokens": max_tokens, "timeout": timeout}
                 _check_dispatcher(dispatcher, sizes, device, unused)
             self.dispatcher, self.device = dispatcher, dispatcher.device
+            self._sharing = dispatcher._usable().sharing
             # A GEMM that starts early behind another holds idle SMs, which a rank on the same GPU
-            # could use. And each such rank that waits holds an SM.
-            self._early = not dispatcher._usable().shares_gpu
-            self._spare_sms = 0 if self._early else dispatcher.size - 1
+            # could use.
+            self._early = self._sharing == 1
             # Buffers made in inference mode could not be loaded into outside it.
             with torch.inference_mode(False), torch.no_grad():
                 dispatcher.prepare(lambda: self._load(experts, router, bias, shared))
@@ -197,9 +197,7 @@ class FusedMoE(Frozen):
         mark("dispatch")
         # As if every rank had this many tokens, and spread them evenly.
         expected = ids.numel() * dispatcher.size * len(own.down) // self.routing.experts
-        rows = Rows(
-            dispatched.data, dispatched.scale, dispatched.offsets, expected, self._spare_sms
-        )
+        rows = Rows(dispatched.data, dispatched.scale, dispatched.offsets, expected, self._sharing)
         # Dispatch admits the next kernel only once it has heard from every peer.
         rows = fc1(own, rows, early=True)
         mark("FC1")

@@ -75,7 +75,7 @@ def test_uneven_groups_fill_a_wave():
     def pick(tiles, blocks):
         return pick_uneven(tiles, blocks, slots=132, most_waves=8)
 
-    assert [pick(33, blocks) for blocks in (1, 8, 32, 48, 128, 512)] == [33, 11, 4, 2, 1, 1]
+    assert [pick(33, blocks) for blocks in (1, 8, 32, 48, 128, 512)] == [17, 11, 4, 2, 1, 1]
     assert pick(37, 32) == 4  # where the only divisors are 1 and 37
 
 

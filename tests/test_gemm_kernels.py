@@ -255,11 +255,15 @@ def test_addresses_pass_32_bits_under_emulation():
 
 
 def test_the_form_follows_the_rows_that_an_expert_has():
-    chosen = [launchers.choose(128 * rows, 128, 2048, 132) for rows in (0, 1, 32, 33, 128, 129)]
+    def choose(rows, experts, columns, name="swiglu"):
+        return launchers.choose(name, rows * experts, experts, columns, 132)
+
+    chosen = [choose(rows, 128, 2048) for rows in (0, 1, 32, 33, 128, 129)]
     assert chosen == [PLANS[name] for name in 3 * ["narrow"] + 2 * ["wide"] + ["wide, cluster"]]
-    assert launchers.choose(256, 1, 2048, 132) == PLANS["narrow"]  # 16 wide tiles for 132 SMs
-    assert launchers.choose(129, 1, 4096, 132) == PLANS["narrow"]
-    assert launchers.choose(1024, 1, 4096, 132) == PLANS["wide, cluster"]
+    assert choose(256, 1, 2048) == PLANS["narrow"]  # 16 wide tiles for 132 SMs
+    assert choose(129, 1, 4096) == PLANS["narrow"]
+    assert choose(1024, 1, 4096) == PLANS["wide, cluster"]
+    assert choose(1024, 1, 4096, "plain") == PLANS["wide, cluster, warp's TMA store"]
 
 
 @pytest.mark.parametrize(("spare_sms", "blocks"), [(0, 8), (1, 6), (7, 2)])

@@ -19,7 +19,7 @@ pytestmark = needs_compiler
 class EmulatedTransport:
     """The GPU's transport of one rank, less its streams. Unwritten rows hold NaN."""
 
-    shares_gpu = False
+    sharing = 1
 
     def __init__(self, layout):
         self._memory = torch.full((layout.nbytes,), 0xFF, dtype=torch.uint8)

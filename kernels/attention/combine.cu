@@ -7,6 +7,7 @@
 namespace flagline {
 
 constexpr int kThreads = 128;
+constexpr u32 kRehearsers = 16;
 
 // Every run of kLanes holds the same values, and each lane gets their sum or maximum.
 template <int kLanes, bool kMaximum>
@@ -19,16 +20,17 @@ __device__ __forceinline__ float across(float value) {
   return value;
 }
 
+// Unless it is `real`, it touches no memory.
 template <int kBatch>
-__device__ __forceinline__ void combine(const CombineJob& job) {
+__device__ __forceinline__ void merge(const CombineJob& job, bool real) {
   constexpr int kLanes = kBatch <= 4 ? 4 : 32;  // of which each reads one group's summary
   const u32 lane = threadIdx.x % 32, half = threadIdx.x / 32 % 2;
   const u32 result = blockIdx.x * (kThreads / 64) + threadIdx.x / 64;  // row x heads + head
   const u32 first = result / job.heads * job.groups * job.heads + result % job.heads;
   const u32 column_bytes = 2 * kHalfValues * half + sizeof(Vec) * lane;
   const u8* next = job.partials + u64{first} * 2 * kValues + column_bytes;
-  const u32 groups = result < job.rows * job.heads ? job.groups : 0;
-  await_previous_kernel();
+  const u32 groups = real && result < job.rows * job.heads ? job.groups : 0;
+  if (real) await_previous_kernel();
 
   float sums[8] = {}, base = kLowest, total = 0;
 #pragma unroll 1
@@ -42,8 +44,8 @@ __device__ __forceinline__ void combine(const CombineJob& job) {
     for (int i = 0; i < kBatch; ++i, next += job.heads * 2 * kValues) {
       partials[i] = load_vec_if(start + i < groups, next);
     }
-    // Without a branch here, ptxas waits for the summary before it issues the last loads.
-    if (groups == 0) return;
+    // Never taken. Without a branch, ptxas waits for the summary before it issues the last loads.
+    if (job.rows == 0) return;
 
     const float top = across<kLanes, true>(summary.base), highest = fmaxf(base, top);
     const float factor = fast_exp2(base - highest), weight = fast_exp2(summary.base - highest);
@@ -55,7 +57,7 @@ __device__ __forceinline__ void combine(const CombineJob& job) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       // A group past the last adds zeros. A branch for each would serialize their shuffles.
-      if (i % 4 == 1 && i > 1 && start + i >= groups) break;
+      if (i % 4 == 1 && i > 1 && start + i >= job.groups) break;
       const float multiplier = __shfl_sync(kAllLanes, unit, i);
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
@@ -70,8 +72,18 @@ __device__ __forceinline__ void combine(const CombineJob& job) {
   for (int i = 0; i < 4; ++i) {
     out.word[i] = round_to_bfloats(sums[2 * i] * factor, sums[2 * i + 1] * factor);
   }
+  const float lse = natural_lse(base, total);
+  if (groups == 0) return;
   store_vec(job.out + u64{result} * 2 * kValues + column_bytes, out);
-  if (lane == 0 && half == 0) job.lse[result] = natural_lse(base, total);
+  if (lane == 0 && half == 0) job.lse[result] = lse;
+}
+
+// Fetching this code from memory takes as long as running it. So the first blocks, which start
+// early on any SMs that the partial kernel leaves free, rehearse it while they wait.
+template <int kBatch>
+__device__ __forceinline__ void combine(const CombineJob& job) {
+#pragma unroll 1
+  for (u32 real = blockIdx.x >= kRehearsers; real < 2; ++real) merge<kBatch>(job, opaque(real));
 }
 
 // Few groups mean many rows, and then it is warps in flight that hide the latency.

@@ -191,8 +191,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     sparse_partial(const __grid_constant__ PartialJob job) {
   Shared& shared = shared_memory<Shared>();
   const Share share(job);
-  // Everything waits for the first indices and then for their rows, so they are asked for first.
-  if (threadIdx.x < share.count) prefetch_to_l1(share.indices + threadIdx.x);
   if (threadIdx.x == 0) {
     init_barrier(shared.q_loaded, 1);
     shared.tile_ring.init(kGroupWarps, 2 * kGroupWarps);

@@ -79,17 +79,21 @@ class Plan(NamedTuple):
     write_back: WriteBack = WriteBack.WARP
 
 
-_CHOICES = Plan(NARROW), Plan(WIDE), Plan(WIDE, cluster=2)
+def _choices(name: str) -> tuple[Plan, Plan, Plan]:
+    """Of the write-backs that an epilogue allows, the fastest."""
+    write_back = WriteBack.ENGINE if name == "plain" else WriteBack.WARP
+    return Plan(NARROW), Plan(WIDE, 1, write_back), Plan(WIDE, 2, write_back)
 
 
-def choose(expected_rows: int, experts: int, columns: int, sms: int) -> Plan:
+def choose(name: str, expected_rows: int, experts: int, columns: int, sms: int) -> Plan:
     """Narrow tiles also serve a product so small that wide ones would leave most SMs idle."""
+    narrow, wide, clustered = _choices(name)
     each = -(-expected_rows // experts)
     down = -(-each // NARROW.tile_rows)
     if down <= 1 or experts * down * tiles(columns) <= 2 * sms:
-        return Plan(NARROW)
+        return narrow
     # Blocks can share b only where an expert has more than one tile of rows.
-    return Plan(WIDE, cluster=2 if each > WIDE.tile_rows else 1)
+    return clustered if each > WIDE.tile_rows else wide
 
 
 @functools.cache
@@ -111,7 +115,7 @@ def kernel(name: str, plan: Plan) -> jit.Kernel:
 def prepare(device: torch.device, names: tuple[str, ...] = ("plain", "swiglu")) -> None:
     """Loads every form at once, so that a new row count compiles nothing."""
     jit.require_hopper(device, "the FP8 GEMM")
-    jit.load(device, [kernel(name, plan) for name in names for plan in _CHOICES])
+    jit.load(device, [kernel(name, plan) for name in names for plan in _choices(name)])
 
 
 def _launch(
@@ -130,7 +134,7 @@ def _launch(
     (rows, columns), experts, sms = out.shape, b.shape[0], jit.gpu(a.device).sms
     if rows == 0:
         return
-    plan = plan or choose(expected_rows, experts, columns, sms)
+    plan = plan or choose(name, expected_rows, experts, columns, sms)
     form = plan.form
     # Each expert may end in a tile that is not full.
     down = min(rows, (rows + experts * (form.tile_rows - 1)) // form.tile_rows)

@@ -35,6 +35,10 @@ class Collective(enum.IntEnum):
         return self.name in ("ALL_REDUCE", "REDUCE_SCATTER", "REDUCE", "ALL_REDUCE_RMSNORM")
 
     @property
+    def runs_as_all_reduce(self) -> bool:
+        return self.name in ("ALL_REDUCE", "REDUCE", "ALL_REDUCE_RMSNORM")
+
+    @property
     def has_root(self) -> bool:
         return self.name in ("BROADCAST", "REDUCE", "GATHER", "SCATTER")
 

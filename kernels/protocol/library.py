@@ -53,7 +53,7 @@ def sources(ranks: int) -> dict[Module, Source]:
 
 
 def _module_of(call: Call, shots: int) -> Module:
-    kind = Collective.ALL_REDUCE if call.collective is Collective.REDUCE else call.collective
+    kind = Collective.ALL_REDUCE if call.collective.runs_as_all_reduce else call.collective
     if not kind.reduces:
         return Module(kind.name.lower(), shots)
     reducer = _FLOAT_SUMS.get(call.dtype, _ANY) if call.op in (Op.SUM, Op.AVG) else _ANY

@@ -1,7 +1,7 @@
 // A tensor's amax. clear_amax.cu zeroes job.amax, and every block of the next kernel raises it.
 // Nothing is kept between calls, so any streams, threads and graphs may run them at once.
 //
-// The raising kernel is a dependent launch, yet it loads and stores before it waits. The clearing
+// The raising kernel is a dependent launch, yet only the raise waits for it. The clearing
 // is an ordinary launch, so all earlier work had ended when it began, and it touches only job.amax.
 #pragma once
 

@@ -18,8 +18,8 @@ __device__ __forceinline__ Patch quantize(const Job& job, const Place& place) {
   if constexpr (kConfig.delayed) {
     const float scale = *job.given_scale;
     const Patch patch(job, place);
-    store(job, patch, scale);
     record_amax(job, patch.amax());
+    store(job, patch, scale);
     return patch;
   } else {
     const float amax = *job.amax;
