@@ -13,6 +13,9 @@ from flagline.kernels.rmsnorm.launchers import FusedLaunch, Operands
 from flagline.kernels.rmsnorm.library import NormLibrary
 from flagline.kernels.rmsnorm.plan import padded_width, plan_fused
 
+# With more than four ranks, a block that has more than this is faster in the warpsync tier.
+_LL128_BLOCK_BYTES = 48 << 10
+
 
 class FusedNorm:
     """A part of the engine that is set up on first use. Making one is collective."""
@@ -35,7 +38,9 @@ class FusedNorm:
         layout, knobs, limit = engine._layout, engine._knobs, engine._knobs.nccl_threshold
         if engine._scratch is None or (limit is not None and call.nbytes > limit):
             return None
-        choice = tiers.choose_cuda(call, layout.ranks, knobs, engine._link >= Link.NVLINK)
+        crowded = layout.ranks > 4 and call.nbytes > _LL128_BLOCK_BYTES * layout.blocks
+        flags_pay = engine._link >= Link.NVLINK and not crowded
+        choice = tiers.choose_cuda(call, layout.ranks, knobs, flags_pay)
         row_bytes = padded_width(call.width) * call.dtype.itemsize
         grid, batch = plan_fused(layout, *choice, call.elements, row_bytes, self._room)
         parameter = FusedLaunch(launch=engine._parameter(call, choice.tier, grid.units))

@@ -105,21 +105,10 @@ __device__ __forceinline__ void load_tiles(const Job& job, typename Form::Shared
   using Shared = typename Form::Shared;
   Scheduler<Shared::kRows, Form::kShortRows, Shared::kOutBlocks> scheduler(job);
   typename Shared::Cursor at;
-  u32 turn = blockIdx.x - blockIdx.x % kCluster;
 #pragma unroll 1
-  for (int wave = 0;; wave += gridDim.x) {
-    const int index = wave + turn;
-    // Short tiles come at even intervals, which a fixed turn could miss in every wave.
-    turn = turn + kCluster < gridDim.x ? turn + kCluster : 0;
-    Tile tile = scheduler.locate(index);
+  for (;;) {
+    const auto [tile, shares_b] = scheduler.next();
     if (tile.expert < 0) break;
-    bool shares_b = false;
-    if constexpr (kCluster == 2) {
-      Tile second = scheduler.locate(index + 1);
-      if (second.expert < 0) second = {tile.row, 0, tile.block, tile.expert};
-      shares_b = second.expert == tile.expert && second.block == tile.block;
-      if (blockIdx.x % 2) tile = second;
-    }
     Loader::load(job, shared, at, tile, shares_b);
   }
   // A last stage, with no bytes, says that there are no more tiles.

@@ -5,15 +5,15 @@
 
 namespace flagline {
 
-// For one whole warp, whose lanes hold a window of 32 experts. It needs no shared memory.
+// The tiles of one kind in order: an expert's last, if it has at most kShortRows, is short, and the
+// rest are full. It is for one whole warp, whose lanes hold a window of 32 experts.
 //
-// An expert's tiles go in bands of kBand down, so that those in flight share a and b in L2. Across
-// a band they go two columns at a time: down the first, down the second, and then the two short
-// ones, of at most kShortRows. So the two tiles of a cluster take equally long, and mostly share b.
-template <int kRows, int kShortRows, int kOutBlocks>
-class Scheduler {
+// An expert's tiles go in bands of kBand down, so that those in flight share a and b in L2, and
+// column by column across a band, so that the two tiles of a cluster mostly share b.
+template <int kRows, int kShortRows, int kOutBlocks, bool kShort>
+class Tiles {
  public:
-  __device__ explicit Scheduler(const Job& job) : job_(job) {
+  __device__ explicit Tiles(const Job& job) : job_(job) {
     // Or each window would wait for memory in turn.
     if (const int at = lane() * 128; job.offsets && at <= job.experts * job.offset_bytes) {
       prefetch_to_l1(job.offsets + at);
@@ -53,7 +53,9 @@ class Scheduler {
     return value;
   }
 
-  static __device__ u32 down(u32 rows) { return (rows + kRows - 1) / kRows; }
+  static __device__ u32 down(u32 rows) {
+    return kShort ? rows % kRows - 1 < kShortRows : (rows + kRows - 1 - kShortRows) / kRows;
+  }
   __device__ u32 across() const { return u32(job_.out_blocks() + kOutBlocks - 1) / kOutBlocks; }
 
   // An offset, moved inside a.
@@ -77,16 +79,11 @@ class Scheduler {
 
   // A tile of an expert that has `rows`, counted from its first.
   __device__ __forceinline__ Tile place(u32 index, int rows) const {
-    const u32 band = index / across() / kBand, top = band * kBand;
+    if constexpr (kShort) return {rows - rows % kRows, rows % kRows, int(index) * kOutBlocks, 0};
+    const u32 top = index / across() / kBand * kBand, height = min(kBand, down(rows) - top);
     index -= top * across();
-    const u32 height = min(kBand, down(rows) - top);
-    const u32 full = height - (rows - int(top + height - 1) * kRows <= kShortRows);
-    const u32 left = index / (2 * height) * 2, width = min(2u, across() - left);
-    index -= left * height;
-    u32 y = full, x = index - width * full;
-    if (index < width * full) x = index >= full, y = index - x * full;
-    const int row = (top + y) * kRows;
-    return {row, min(rows - row, kRows), int(left + x) * kOutBlocks, 0};
+    const int row = (top + index % height) * kRows;
+    return {row, min(rows - row, kRows), int(index / height) * kOutBlocks, 0};
   }
 
   const Job& job_;
@@ -95,6 +92,52 @@ class Scheduler {
   int end_row_;
   int rows_ = 0;
   int end_tile_ = 0;
+};
+
+// A block's tile, and whether the other block of its cluster has the same columns of b.
+struct Turn {
+  Tile tile;
+  bool shares_b;
+};
+
+// Each kind is dealt out by itself, and from opposite ends, so that no block gets much more work
+// than another. A block takes its tiles of both kinds in the order of b.
+template <int kRows, int kShortRows, int kOutBlocks>
+class Scheduler {
+ public:
+  __device__ explicit Scheduler(const Job& job) : full_(job), short_(job) {}
+
+  // Its expert is negative once there are no more.
+  __device__ __forceinline__ Turn next() {
+    const Tile full = full_.locate(full_index_);
+    if constexpr (kShortRows > 0) {
+      const Tile other = short_.locate(short_index_);
+      const bool sooner = other.expert == full.expert ? other.block < full.block
+                                                      : u32(other.expert) < u32(full.expert);
+      if (sooner) return take(short_, short_index_, other);
+    }
+    return take(full_, full_index_, full);
+  }
+
+ private:
+  // `first` is the cluster's first tile, so that both its blocks choose the same kind.
+  template <class Kind>
+  static __device__ __forceinline__ Turn take(Kind& kind, int& index, const Tile& first) {
+    Turn turn{first, false};
+    if (kCluster == 2 && first.expert >= 0) {
+      Tile second = kind.locate(index + 1);
+      if (second.expert < 0) second = {first.row, 0, first.block, first.expert};
+      turn.shares_b = second.expert == first.expert && second.block == first.block;
+      if (blockIdx.x % 2) turn.tile = second;
+    }
+    index += gridDim.x;
+    return turn;
+  }
+
+  Tiles<kRows, kShortRows, kOutBlocks, false> full_;
+  Tiles<kRows, kShortRows, kOutBlocks, true> short_;
+  int full_index_ = blockIdx.x - blockIdx.x % kCluster;
+  int short_index_ = gridDim.x - kCluster - full_index_;
 };
 
 }  // namespace flagline

@@ -6,7 +6,7 @@
 // and its end. A short tile, of 64 rows at most, is split by block instead.
 //
 // The write-back runs while the tensor cores work: the first block's during the second block's last
-// product, and the second block's during the next tile's first.
+// product, and the second block's during the next tile's first step.
 #pragma once
 
 #include "gemm/step.cuh"
@@ -30,7 +30,10 @@ class Wide {
   static __device__ void become_math() { grow_registers<232>(); }
 
   __device__ Wide(const Job& job, Shared& shared, int group)
-      : job_(job), shared_(shared), group_(group) {}
+      : job_(job),
+        shared_(shared),
+        group_(group),
+        write_back_(job, shared.staging + group * WideSchedule::kBytes) {}
 
   __device__ __forceinline__ void multiply(const Tile& tile, Cursor& at) {
     const Share share = share_of(tile);
@@ -45,7 +48,7 @@ class Wide {
 
   __device__ __forceinline__ void finish() {
     write_pending();
-    WriteBack::finish();
+    write_back_.finish();
   }
 
  private:
@@ -101,16 +104,18 @@ class Wide {
     pin(total);  // or the promotion may be put off, and need a copy of partial_
   }
 
-  // Moves on to the next stage during a step's last product, and promotes that.
+  __device__ __forceinline__ void release() { shared_.ring.template release<kCluster>(used_); }
+
+  // Moves on to the next stage during a step's last product, and promotes that. A release() must
+  // come before the next such call.
   template <bool kFirst>
   __device__ __forceinline__ void end_step(Cursor& at, int row, Factors factors) {
-    const Cursor used = at;
+    used_ = at;
     at.advance();
     aim(at, row);
     pin(at.stage), pin(a_.low), pin(b_.low);
     shared_.ring.await_full(at);
     await_products(partial_);
-    shared_.ring.template release<kCluster>(used);
     add<kFirst>(last_, factors);
   }
 
@@ -120,11 +125,14 @@ class Wide {
   __device__ __forceinline__ void step_both(const Share& share, Cursor& at) {
     const int row = group_ * 64;
     start(0);
+    if constexpr (!kFirst) release();
     const Factors of_first = factors(at, row, 0), of_last = factors(at, row, 1);
-    if constexpr (kFirst) write_pending();
+    if constexpr (kFirst && kPaired) write_pending();
+    write_back_.send();
     await_products(partial_);
     add<kFirst>(first_, of_first);
     start(1);
+    if constexpr (kFirst && !kPaired) write_pending();
     if constexpr (kWritesFirst) write_first(share);
     end_step<kFirst>(at, row, of_last);
   }
@@ -132,7 +140,7 @@ class Wide {
   __device__ __forceinline__ void two_blocks(const Share& share, Cursor& at) {
     aim(at, group_ * 64);
     step_both<true, false>(share, at);
-#pragma unroll 1
+#pragma unroll 2
     for (int left = job_.steps - 1 - !kPaired; left > 0; --left) step_both<false, false>(share, at);
     if constexpr (!kPaired) {
       if (job_.steps > 1) {
@@ -141,11 +149,13 @@ class Wide {
         write_first(share);
       }
     }
+    release();
   }
 
   // A group with nothing to multiply must still release each stage.
   __device__ __forceinline__ void fewer_blocks(const Share& share, Cursor& at) {
     write_pending();
+    write_back_.send();
     clear(first_), clear(last_);
     if (!kPaired && share.blocks) {
       aim(at, share.row);
@@ -153,6 +163,7 @@ class Wide {
       for (int left = job_.steps; left > 0; --left) {
         start(share.last_slot);
         end_step<false>(at, share.row, factors(at, share.row, share.last_slot));
+        release();
       }
     } else {
 #pragma unroll 1
@@ -164,14 +175,12 @@ class Wide {
     }
   }
 
-  __device__ u8* staging() const { return shared_.staging + group_ * WideSchedule::kBytes; }
-
   __device__ __forceinline__ void write_first(const Share& share) {
-    WriteBack::write(job_, staging(), share.place, [&](int r) { return first_[r]; });
+    write_back_.write(share.place, [&](int r) { return first_[r]; });
   }
 
   __device__ __forceinline__ void write_pending() {
-    WriteBack::write(job_, staging(), pending_, [&](int r) {
+    write_back_.write(pending_, [&](int r) {
       if constexpr (kPaired) {
         return Epilogue::combine(first_[r], last_[r]);
       } else {
@@ -183,8 +192,10 @@ class Wide {
   const Job& job_;
   Shared& shared_;
   const int group_;
+  WriteBack write_back_;
   float first_[64] = {}, last_[64] = {}, partial_[64] = {};
   Operand a_, b_;    // in the stage at hand
+  Cursor used_;      // the stage before
   Place pending_{};  // of the tile before, whose last sums are not yet written
 };
 

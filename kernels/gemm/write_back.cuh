@@ -1,4 +1,7 @@
-// The wide form's two ways from a warp group's 64 x 128 sums to the output. Their bits are equal.
+// The wide form's ways from a warp group's 64 x 128 sums to the output. Their bits are equal.
+//
+// write(place, value) takes the sums. A write-back may leave the rest of its work for send(), which
+// the form calls during a later product. finish() comes last.
 #pragma once
 
 #include "gemm/job.cuh"
@@ -9,89 +12,112 @@ namespace flagline {
 
 // Each warp stages its own rows and reads them back in 16-byte chunks, so it waits for no other.
 template <class Epilogue>
-struct WarpWriteBack {
+class WarpWriteBack {
+ public:
+  __device__ WarpWriteBack(const Job& job, u8* staging) : job_(job), staging_(staging) {}
+
   template <class Value>
-  static __device__ __forceinline__ void write(const Job& job, u8* staging, Place place,
-                                               Value value) {
+  __device__ __forceinline__ void write(Place place, Value value) {
     if (place.rows <= 0) return;
     __syncwarp();
-    stage_tile<WideSchedule>(staging, value);
+    stage_tile<WideSchedule>(staging_, value);
     __syncwarp();
-    copy_out(job, staging, place);
+    copy_out(place);
   }
 
-  static __device__ void finish() {}
+  __device__ void send() {}
+  __device__ void finish() {}
 
-  static __device__ __forceinline__ void copy_out(const Job& job, const u8* staging, Place place) {
+ protected:
+  __device__ __forceinline__ void copy_out(Place place) const {
     const u32 first = opaque(threadIdx.x) % kGroupThreads / 32 * 16;
-    Epilogue::template write<16>(job, place.after(first), [=](u32 row, u32 chunk) {
+    const u8* staging = staging_;
+    Epilogue::template write<16>(job_, place.after(first), [=](u32 row, u32 chunk) {
       return *reinterpret_cast<const Vec*>(staging + WideSchedule::offset(first + row, chunk * 16));
     });
   }
+
+  // By one thread: as many staged rows as job.out_map's boxes have, from the group's row `first`.
+  __device__ __forceinline__ void store_boxes(Place place, int first) const {
+    static_assert(!Epilogue::kPaired, "the copy engine stores the staged values as they are");
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const u8* from = staging_ + WideSchedule::offset(0, slab * 128) + first * 128;
+      store_box(from, job_.out_map, place.block * kSide + slab * 64, place.row + first, 0);
+    }
+    commit_stores();
+  }
+
+  const Job& job_;
+  u8* const staging_;
 };
 
-// The same, but the copy engine stores a warp's rows if they are all the expert's.
+// The same, but the copy engine stores a warp's 16 rows if they are all the expert's. Staging them
+// and sending them each take about as long as a product.
 template <class Epilogue>
-struct EngineWriteBack {
-  static_assert(!Epilogue::kPaired, "the copy engine stores the staged values as they are");
+class EngineWriteBack : WarpWriteBack<Epilogue> {
+ public:
+  using WarpWriteBack<Epilogue>::WarpWriteBack;
 
   template <class Value>
-  static __device__ __forceinline__ void write(const Job& job, u8* staging, Place place,
-                                               Value value) {
-    const int first = __shfl_sync(kAllLanes, threadIdx.x % kGroupThreads / 32 * 16, 0);
-    if (place.rows <= first) return;
+  __device__ __forceinline__ void write(Place place, Value value) {
+    if (place.rows <= first_) return;
     finish();
-    stage_tile<WideSchedule>(staging, value);
-    fence_async_shared();
-    __syncwarp();
-    if (place.rows < first + 16) {
-      WarpWriteBack<Epilogue>::copy_out(job, staging, place);
-    } else if (elect_lane()) {
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const u8* from = staging + WideSchedule::offset(0, slab * 128) + first * 128;
-        store_box(from, job.out_map, place.block * kSide + slab * 64, place.row + first, 0);
-      }
-      commit_stores();
+    stage_tile<WideSchedule>(this->staging_, value);
+    if (place.rows >= first_ + 16) {
+      unsent_ = place;
+    } else {
+      __syncwarp();
+      this->copy_out(place);
     }
   }
 
+  __device__ __forceinline__ void send() {
+    if (unsent_.rows == 0) return;
+    fence_async_shared();
+    __syncwarp();
+    if (elect_lane()) this->store_boxes(unsent_, first_);
+    unsent_.rows = 0;
+  }
+
   // The staged rows must stay until the engine has read them.
-  static __device__ void finish() {
+  __device__ __forceinline__ void finish() {
+    send();
     await_stores_read();
     __syncwarp();
   }
+
+ private:
+  // The shuffle tells the compiler that it is the same in every lane.
+  const int first_ = __shfl_sync(kAllLanes, threadIdx.x % kGroupThreads / 32 * 16, 0);
+  Place unsent_{};
 };
 
 // Both warp groups stage between two barriers, and the copy engine stores. It cannot stop at an
 // expert's last row, so a group with fewer than 64 rows copies them itself. Both groups must make
 // the same calls, with or without rows.
 template <class Epilogue>
-struct BlockWriteBack {
-  static_assert(!Epilogue::kPaired, "the copy engine stores the staged values as they are");
+class BlockWriteBack : WarpWriteBack<Epilogue> {
+ public:
+  using WarpWriteBack<Epilogue>::WarpWriteBack;
+  using WarpWriteBack<Epilogue>::send;
 
   template <class Value>
-  static __device__ __forceinline__ void write(const Job& job, u8* staging, Place place,
-                                               Value value) {
+  __device__ __forceinline__ void write(Place place, Value value) {
     finish();
     sync_threads<2 * kGroupThreads>(1);
-    stage_tile<WideSchedule>(staging, value);
+    stage_tile<WideSchedule>(this->staging_, value);
     fence_async_shared();
     sync_threads<2 * kGroupThreads>(1);
     if (place.rows < 64) {
-      WarpWriteBack<Epilogue>::copy_out(job, staging, place);
+      this->copy_out(place);
     } else if (leads()) {
-#pragma unroll
-      for (int slab = 0; slab < 2; ++slab) {
-        const u8* from = staging + WideSchedule::offset(0, slab * 128);
-        store_box(from, job.out_map, place.block * kSide + slab * 64, place.row, 0);
-      }
-      commit_stores();
+      this->store_boxes(place, 0);
     }
   }
 
   // The staged rows must stay until the engine has read them.
-  static __device__ void finish() {
+  __device__ void finish() {
     if (leads()) await_stores_read();
     __syncwarp();
   }
