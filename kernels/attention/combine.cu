@@ -7,7 +7,7 @@
 namespace flagline {
 
 constexpr int kThreads = 128;
-constexpr u32 kRehearsers = 16;
+constexpr u32 kRehearsers = 128;
 
 // Every run of kLanes holds the same values, and each lane gets their sum or maximum.
 template <int kLanes, bool kMaximum>

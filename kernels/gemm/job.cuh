@@ -47,6 +47,12 @@ struct alignas(16) Tile {
   int expert;  // negative once there are no more tiles
 };
 
+// A block's tile, and whether the other block of its cluster has the same columns of b.
+struct Turn {
+  Tile tile;
+  bool shares_b;
+};
+
 // Rows of one output block. `rows` may be more than a warp takes, or less than 1.
 struct Place {
   int row;
@@ -73,15 +79,18 @@ struct Workspace {
     float a[kRows];
     float b[kSlots];
   };
-  static constexpr int kStages = (kMostSharedBytes - kStagingBytes) /
-                                 (sizeof(Stage) + sizeof(Scales) + sizeof(Tile) + sizeof(Ring<1>));
+  static constexpr int kStages =
+      (kMostSharedBytes - kStagingBytes - sizeof(Turn) - sizeof(Ring<1>)) /
+      (sizeof(Stage) + sizeof(Scales) + sizeof(Tile) + sizeof(Ring<1>));
   using Cursor = typename Ring<kStages>::Cursor;
 
   Stage stages[kStages];
   u8 staging[kStagingBytes];
   Scales scales[kStages];
   Tile tiles[kStages];  // in the stage of a tile's first step
+  Turn turn;            // the loaders' next
   Ring<kStages> ring;
+  Ring<1> turn_ring;
 
   // How many slots a tile fills: fewer at the end of N.
   static __device__ int slots(const Job& job, const Tile& tile) {
@@ -99,6 +108,13 @@ struct Workspace {
     return (tile.expert * blocks + block(job, tile, slot)) * job.steps;
   }
 };
+
+// The same value in every lane, in a way that lets the compiler keep it in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ Tile uniform(Tile tile) {
+  return {uniform(tile.row), uniform(tile.rows), uniform(tile.block), uniform(tile.expert)};
+}
 
 // A swizzled tile of rows that are one step long, as wgmma reads it.
 __device__ __forceinline__ Operand step_operand(const u8* rows) {

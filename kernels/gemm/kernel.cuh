@@ -3,12 +3,10 @@
 
 #include "gemm/loader.cuh"
 #include "gemm/narrow.cuh"
+#include "gemm/scheduler.cuh"
 #include "gemm/wide.cuh"
 
 namespace flagline {
-
-// The same value in every lane, in a way that lets the compiler keep it in a uniform register.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <class Form>
 __device__ __forceinline__ void multiply_tiles(const Job& job, typename Form::Shared& shared,
@@ -19,10 +17,9 @@ __device__ __forceinline__ void multiply_tiles(const Job& job, typename Form::Sh
   // A form's multiply() starts at a full stage, and ends at the next tile's, which is full too.
 #pragma unroll 1
   for (;;) {
-    const Tile tile = shared.tiles[at.stage];
-    if (uniform(tile.expert) < 0) break;
-    form.multiply(
-        {uniform(tile.row), uniform(tile.rows), uniform(tile.block), uniform(tile.expert)}, at);
+    const Tile tile = uniform(shared.tiles[at.stage]);
+    if (tile.expert < 0) break;
+    form.multiply(tile, at);
   }
   shared.ring.template release<kCluster>(at);
   form.finish();
@@ -37,6 +34,7 @@ __device__ __forceinline__ void run_gemm(const Job& job) {
     prefetch_map(job.a);
     prefetch_map(job.b);
     shared.ring.init(kArrivalsToFill, kMathWarps * kCluster);
+    shared.turn_ring.init(1, kLoaders);
   }
   __syncthreads();
   if constexpr (kCluster > 1) sync_cluster();
@@ -45,8 +43,9 @@ __device__ __forceinline__ void run_gemm(const Job& job) {
   admit_next_kernel();
   if (warp >= kMathWarps) {
     Form::become_loader();
-    if (warp == kMathWarps) load_tiles<Form, OperandLoader<Form>>(job, shared);
-    if (warp == kMathWarps + 1) load_tiles<Form, ScaleLoader<Form>>(job, shared);
+    if (warp == kMathWarps) load_tiles<OperandLoader<Form>>(job, shared);
+    if (warp == kMathWarps + 1) load_tiles<ScaleLoader<Form>>(job, shared);
+    if (warp == kMathWarps + 2) schedule_tiles<Form>(job, shared);
   } else {
     Form::become_math();
     multiply_tiles<Form>(job, shared, warp / 4);

@@ -57,7 +57,7 @@ class Form(NamedTuple):
 
 
 WIDE = Form("Wide", 384, 128, 2, 64, Schedule(64, TILE, 4, False, 128))
-NARROW = Form("Narrow", 192, 32, 1, 32, Schedule(64, 32, 4, True, 128))
+NARROW = Form("Narrow", 224, 32, 1, 32, Schedule(64, 32, 4, True, 128))
 
 
 class WriteBack(enum.Enum):

@@ -1,4 +1,4 @@
-// The two warps that walk this block's tiles and fill the ring, a step to a stage. One warp that did
+// The two warps that take this block's tiles and fill the ring, a step to a stage. One warp that did
 // both jobs would take as long for a step as the math does.
 //
 // The first has the copy engine bring a and b. That reads on past an expert's last row, and what it
@@ -11,10 +11,11 @@
 // last phase end before they released it, and the next cannot end without its loader's arrival.
 #pragma once
 
-#include "gemm/scheduler.cuh"
+#include "gemm/job.cuh"
 
 namespace flagline {
 
+constexpr int kLoaders = 2;
 constexpr int kArrivalsToFill = 32 + 1;  // each lane's scales, and the expected bytes
 
 template <class Form>
@@ -100,14 +101,15 @@ struct ScaleLoader {
   }
 };
 
-template <class Form, class Loader>
-__device__ __forceinline__ void load_tiles(const Job& job, typename Form::Shared& shared) {
-  using Shared = typename Form::Shared;
-  Scheduler<Shared::kRows, Form::kShortRows, Shared::kOutBlocks> scheduler(job);
-  typename Shared::Cursor at;
+template <class Loader>
+__device__ __forceinline__ void load_tiles(const Job& job, typename Loader::Shared& shared) {
+  typename Loader::Cursor at;
 #pragma unroll 1
-  for (;;) {
-    const auto [tile, shares_b] = scheduler.next();
+  for (Ring<1>::Cursor turn;; turn.advance()) {
+    shared.turn_ring.await_full(turn);
+    const Tile tile = uniform(shared.turn.tile);
+    const bool shares_b = uniform(shared.turn.shares_b);
+    shared.turn_ring.release(turn);
     if (tile.expert < 0) break;
     Loader::load(job, shared, at, tile, shares_b);
   }

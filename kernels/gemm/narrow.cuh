@@ -15,7 +15,7 @@ template <class Epilogue>
 class Narrow {
  public:
   static constexpr int kMathGroups = 1;
-  static constexpr int kThreads = kGroupThreads + 64;
+  static constexpr int kThreads = kGroupThreads + 3 * 32;
   static constexpr int kBoxRows = 32;
   static constexpr int kShortRows = 0;
   static constexpr Reuse kReuseOfB = Reuse::kNever;

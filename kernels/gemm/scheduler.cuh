@@ -94,12 +94,6 @@ class Tiles {
   int end_tile_ = 0;
 };
 
-// A block's tile, and whether the other block of its cluster has the same columns of b.
-struct Turn {
-  Tile tile;
-  bool shares_b;
-};
-
 // Each kind is dealt out by itself, and from opposite ends, so that no block gets much more work
 // than another. A block takes its tiles of both kinds in the order of b.
 template <int kRows, int kShortRows, int kOutBlocks>
@@ -139,5 +133,21 @@ class Scheduler {
   int full_index_ = blockIdx.x - blockIdx.x % kCluster;
   int short_index_ = gridDim.x - kCluster - full_index_;
 };
+
+// By a warp of its own, a tile ahead: finding one takes as long as two steps, and the loaders would
+// let the ring run low meanwhile.
+template <class Form>
+__device__ __forceinline__ void schedule_tiles(const Job& job, typename Form::Shared& shared) {
+  using Shared = typename Form::Shared;
+  Scheduler<Shared::kRows, Form::kShortRows, Shared::kOutBlocks> scheduler(job);
+#pragma unroll 1
+  for (Ring<1>::Cursor at;; at.advance()) {
+    const Turn turn = scheduler.next();
+    shared.turn_ring.await_empty(at);
+    __syncwarp();
+    if (elect_lane()) shared.turn = turn, arrive(shared.turn_ring.full[0]);
+    if (turn.tile.expert < 0) return;
+  }
+}
 
 }  // namespace flagline

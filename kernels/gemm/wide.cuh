@@ -140,7 +140,7 @@ class Wide {
   __device__ __forceinline__ void two_blocks(const Share& share, Cursor& at) {
     aim(at, group_ * 64);
     step_both<true, false>(share, at);
-#pragma unroll 2
+#pragma unroll 1
     for (int left = job_.steps - 1 - !kPaired; left > 0; --left) step_both<false, false>(share, at);
     if constexpr (!kPaired) {
       if (job_.steps > 1) {
