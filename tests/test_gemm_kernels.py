@@ -323,14 +323,14 @@ def test_on_a_gpu(ranks, case):
 @pytest.mark.cuda
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_sanitizer_is_clean(tool):
-    assert_sanitizer_is_clean(tool, __file__)
+    assert_sanitizer_is_clean(tool, __file__, *["--few"] * (tool == "racecheck"))
 
 
-def smoke(device, names):
+def smoke(device, names, cases=CASES):
     """A plan at a time, so that a fault which ends the process hides none of the earlier ones."""
     jit.load(device, KERNELS)
     failures = 0
-    for name, case in itertools.product(names, CASES):
+    for name, case in itertools.product(names, cases):
         print(f"{name}: {case.__name__}", end=" ", flush=True)
         try:
             case(device, {name: PLANS[name]})
@@ -343,6 +343,10 @@ def smoke(device, names):
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["--few"]:  # racecheck is slow. On four SMs, each block takes several tiles.
+        with mock.patch.object(jit, "gpu", return_value=jit.Gpu("four SMs", (9, 0), 4)):
+            few = [laps_of_the_ring, rows_around_tiles, random_data, swiglu_epilogue]
+            sys.exit(smoke(torch.device("cuda", 0), list(PLANS), few))
     if unknown := set(sys.argv[1:]) - set(PLANS):
         sys.exit(f"the plans are {list(PLANS)}, not {sorted(unknown)}")
     sys.exit(smoke(torch.device("cuda", 0), sys.argv[1:] or list(PLANS)))

@@ -7,9 +7,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from flagline.kernels import compiler
 from flagline.kernels.protocol import call, layout, library
+from flagline.kernels.protocol.call import Call, Collective
 from flagline.kernels.protocol.tier import Tier
 
 SIZES = range(2, call.MAX_RANKS + 1)
@@ -99,6 +101,15 @@ def test_only_pulled_payload_fills_more_than_a_slot(ranks):
         pulled = shared and tier is not Tier.LL128
         room = plan.areas[tier].slot_bytes * (ranks if pulled else 1)
         assert 0 < grid.units * layout.SHAPES[tier].wire_bytes <= room
+
+
+@pytest.mark.parametrize("collective", [Collective.REDUCE, Collective.ALL_REDUCE_RMSNORM])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_sums_of_other_calls_take_the_all_reduce_kernels(collective, dtype):
+    """all_reduce_rmsnorm's does where it is not fused, as in a group that spans hosts."""
+    module = library._module_of(Call(collective, dtype, 8), 2)
+    assert module == library._module_of(Call(Collective.ALL_REDUCE, dtype, 8), 2)
+    assert module in library.sources(2)
 
 
 @pytest.mark.parametrize("sharing", SIZES)

@@ -61,11 +61,10 @@ struct Shared {
   Barrier q_loaded;
 };
 
-// One arrival from a warp whose stores to shared memory a product will read.
+// An arrival from a thread whose stores to shared memory a product will read.
 __device__ __forceinline__ void publish(Barrier& barrier) {
   fence_async_shared();
-  __syncwarp();
-  if (lane() == 0) arrive(barrier);
+  arrive(barrier);
 }
 
 struct Share {

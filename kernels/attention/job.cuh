@@ -41,7 +41,7 @@ struct PartialJob {
   u32 groups;
   u32 group_tiles;
   u32 short_groups;  // those after them have one more tile, and so the one that may not be full
-  float scale;        // from a dot product to a score
+  float scale;       // from a dot product to a score
 };
 
 struct CombineJob {

@@ -193,8 +193,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Share share(job);
   if (threadIdx.x == 0) {
     init_barrier(shared.q_loaded, 1);
-    shared.tile_ring.init(kGroupWarps, 2 * kGroupWarps);
-    shared.weight_ring.init(kGroupWarps, kGroupWarps);
+    shared.tile_ring.init(kGroupThreads, releases(2 * kGroupWarps));
+    shared.weight_ring.init(kGroupThreads, releases(kGroupWarps));
   }
   __syncthreads();
   admit_next_kernel();

@@ -33,8 +33,8 @@ __device__ __forceinline__ void run_gemm(const Job& job) {
   if (threadIdx.x == 0) {
     prefetch_map(job.a);
     prefetch_map(job.b);
-    shared.ring.init(kArrivalsToFill, kMathWarps * kCluster);
-    shared.turn_ring.init(1, kLoaders);
+    shared.ring.init(kArrivalsToFill, releases(kMathWarps, kCluster));
+    shared.turn_ring.init(1, releases(kLoaders));
   }
   __syncthreads();
   if constexpr (kCluster > 1) sync_cluster();

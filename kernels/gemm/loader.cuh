@@ -1,5 +1,5 @@
-// The two warps that take this block's tiles and fill the ring, a step to a stage. One warp that did
-// both jobs would take as long for a step as the math does.
+// The two warps that take this block's tiles and fill the ring, a step to a stage. One warp that
+// did both jobs would take as long for a step as the math does.
 //
 // The first has the copy engine bring a and b. That reads on past an expert's last row, and what it
 // finds there reaches only sums that are never stored. An expert may start at any row, which the
@@ -45,7 +45,8 @@ struct OperandLoader {
 #pragma unroll
         for (int slot = 0; slot < Shared::kSlots; ++slot) {
           const int y = Shared::block(job, tile, slot) * kSide;
-          if (slot < slots) load_box<Form::kReuseOfB>(stage.b[slot], job.b, x, y, tile.expert, full);
+          if (slot < slots)
+            load_box<Form::kReuseOfB>(stage.b[slot], job.b, x, y, tile.expert, full);
         }
       }
 #pragma unroll

@@ -106,9 +106,9 @@ class Wide {
 
   __device__ __forceinline__ void release() { shared_.ring.template release<kCluster>(used_); }
 
-  // Moves on to the next stage during a step's last product, and promotes that. A release() must
-  // come before the next such call.
-  template <bool kFirst>
+  // Moves on to the next stage during a step's last product, and promotes that. Unless it
+  // releases the stage that it used, that is left for the time of the next step's first product.
+  template <bool kFirst, bool kReleases>
   __device__ __forceinline__ void end_step(Cursor& at, int row, Factors factors) {
     used_ = at;
     at.advance();
@@ -116,6 +116,7 @@ class Wide {
     pin(at.stage), pin(a_.low), pin(b_.low);
     shared_.ring.await_full(at);
     await_products(partial_);
+    if constexpr (kReleases) release();
     add<kFirst>(last_, factors);
   }
 
@@ -128,13 +129,12 @@ class Wide {
     if constexpr (!kFirst) release();
     const Factors of_first = factors(at, row, 0), of_last = factors(at, row, 1);
     if constexpr (kFirst && kPaired) write_pending();
-    write_back_.send();
     await_products(partial_);
     add<kFirst>(first_, of_first);
     start(1);
     if constexpr (kFirst && !kPaired) write_pending();
     if constexpr (kWritesFirst) write_first(share);
-    end_step<kFirst>(at, row, of_last);
+    end_step<kFirst, kWritesFirst>(at, row, of_last);
   }
 
   __device__ __forceinline__ void two_blocks(const Share& share, Cursor& at) {
@@ -142,28 +142,26 @@ class Wide {
     step_both<true, false>(share, at);
 #pragma unroll 1
     for (int left = job_.steps - 1 - !kPaired; left > 0; --left) step_both<false, false>(share, at);
-    if constexpr (!kPaired) {
-      if (job_.steps > 1) {
-        step_both<false, true>(share, at);
-      } else {
-        write_first(share);
-      }
+    if constexpr (kPaired) {
+      release();
+    } else if (job_.steps > 1) {
+      step_both<false, true>(share, at);
+    } else {
+      write_first(share);
+      release();  // last, or ptxas gives up the uniform registers of every loop
     }
-    release();
   }
 
   // A group with nothing to multiply must still release each stage.
   __device__ __forceinline__ void fewer_blocks(const Share& share, Cursor& at) {
     write_pending();
-    write_back_.send();
     clear(first_), clear(last_);
     if (!kPaired && share.blocks) {
       aim(at, share.row);
 #pragma unroll 1
       for (int left = job_.steps; left > 0; --left) {
         start(share.last_slot);
-        end_step<false>(at, share.row, factors(at, share.row, share.last_slot));
-        release();
+        end_step<false, true>(at, share.row, factors(at, share.row, share.last_slot));
       }
     } else {
 #pragma unroll 1

@@ -1,7 +1,4 @@
 // The wide form's ways from a warp group's 64 x 128 sums to the output. Their bits are equal.
-//
-// write(place, value) takes the sums. A write-back may leave the rest of its work for send(), which
-// the form calls during a later product. finish() comes last.
 #pragma once
 
 #include "gemm/job.cuh"
@@ -25,7 +22,6 @@ class WarpWriteBack {
     copy_out(place);
   }
 
-  __device__ void send() {}
   __device__ void finish() {}
 
  protected:
@@ -52,8 +48,7 @@ class WarpWriteBack {
   u8* const staging_;
 };
 
-// The same, but the copy engine stores a warp's 16 rows if they are all the expert's. Staging them
-// and sending them each take about as long as a product.
+// The same, but the copy engine stores a warp's 16 rows if they are all the expert's.
 template <class Epilogue>
 class EngineWriteBack : WarpWriteBack<Epilogue> {
  public:
@@ -64,25 +59,17 @@ class EngineWriteBack : WarpWriteBack<Epilogue> {
     if (place.rows <= first_) return;
     finish();
     stage_tile<WideSchedule>(this->staging_, value);
-    if (place.rows >= first_ + 16) {
-      unsent_ = place;
-    } else {
-      __syncwarp();
-      this->copy_out(place);
-    }
-  }
-
-  __device__ __forceinline__ void send() {
-    if (unsent_.rows == 0) return;
     fence_async_shared();
     __syncwarp();
-    if (elect_lane()) this->store_boxes(unsent_, first_);
-    unsent_.rows = 0;
+    if (place.rows < first_ + 16) {
+      this->copy_out(place);
+    } else if (elect_lane()) {
+      this->store_boxes(place, first_);
+    }
   }
 
   // The staged rows must stay until the engine has read them.
   __device__ __forceinline__ void finish() {
-    send();
     await_stores_read();
     __syncwarp();
   }
@@ -90,7 +77,6 @@ class EngineWriteBack : WarpWriteBack<Epilogue> {
  private:
   // The shuffle tells the compiler that it is the same in every lane.
   const int first_ = __shfl_sync(kAllLanes, threadIdx.x % kGroupThreads / 32 * 16, 0);
-  Place unsent_{};
 };
 
 // Both warp groups stage between two barriers, and the copy engine stores. It cannot stop at an
@@ -100,7 +86,6 @@ template <class Epilogue>
 class BlockWriteBack : WarpWriteBack<Epilogue> {
  public:
   using WarpWriteBack<Epilogue>::WarpWriteBack;
-  using WarpWriteBack<Epilogue>::send;
 
   template <class Value>
   __device__ __forceinline__ void write(Place place, Value value) {

@@ -36,7 +36,8 @@ __device__ __forceinline__ void sync_threads(int barrier) {
 
 // It orders only what fence_barrier_init() has released.
 __device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 template <int kCount>
@@ -74,12 +75,13 @@ __device__ __forceinline__ void arrive(Barrier& barrier) {
                : "memory");
 }
 
-// At the same barrier in a block of this cluster.
-__device__ __forceinline__ void arrive_in_block(Barrier& barrier, u32 block) {
+// At the same barrier in a block of this cluster, if `arrives`. After a branch around it, ptxas may
+// take the caller's loop for divergent, and give up its uniform registers.
+__device__ __forceinline__ void arrive_in_block(Barrier& barrier, u32 block, bool arrives) {
   asm volatile(
-      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(shared_address(&barrier)),
-      "r"(block)
+      "{ .reg .b32 at; .reg .pred p; mapa.shared::cluster.u32 at, %0, %1; setp.ne.u32 p, %2, 0;"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(shared_address(&barrier)),
+      "r"(block), "r"(u32{arrives})
       : "memory");
 }
 

@@ -24,6 +24,9 @@ __device__ __forceinline__ void wait(Barrier& barrier, u32 parity) {
   }
 }
 
+// The arrivals that a stage gets when `warps` in each block of a cluster release it.
+__device__ constexpr u32 releases(u32 warps, u32 cluster = 1) { return warps * (32 + cluster - 1); }
+
 template <int kStages>
 struct Ring {
   // A thread's place in the ring.
@@ -54,15 +57,15 @@ struct Ring {
   // On the first lap this names the phase before the first, which counts as over.
   __device__ __forceinline__ void await_empty(Cursor at) { wait(empty[at.stage], at.parity ^ 1); }
 
-  // One arrival from a whole warp, in each block of its cluster.
+  // By a whole warp. In its own block every lane arrives: racecheck follows an arrival only from
+  // the thread that makes it. The other block of a cluster gets one arrival for the warp.
   template <int kCluster = 1>
   __device__ __forceinline__ void release(Cursor at) {
-    __syncwarp();
-    const u32 lane = threadIdx.x % 32;
-    if constexpr (kCluster == 1) {
-      if (lane == 0) arrive(empty[at.stage]);
-    } else {
-      if (lane < kCluster) arrive_in_block(empty[at.stage], lane);
+    static_assert(kCluster <= 2);
+    arrive(empty[at.stage]);
+    if constexpr (kCluster == 2) {
+      __syncwarp();
+      arrive_in_block(empty[at.stage], ~blockIdx.x % 2, threadIdx.x % 32 == 0);
     }
   }
 

@@ -3,8 +3,9 @@
 // A tile has 512 scales in each direction, which is exactly one tile of the swizzled layout and of
 // the padding. A block outside the tensor is all zeros and gets code 0, as padding must.
 //
-// A tile's plain rowwise scales are 128 scattered words, which are slow to store. Where they are all
-// that is wanted, and no row has padding, a block takes a contiguous piece of the same size instead.
+// A tile's plain rowwise scales are 128 scattered words, which are slow to store. Where they are
+// all that is wanted, and no row has padding, a block takes a contiguous piece of the same size
+// instead.
 #include "quantize/patch.cuh"
 
 namespace flagline {

@@ -65,12 +65,12 @@ def find_sanitizer():
     return sanitizer
 
 
-def assert_sanitizer_is_clean(tool, script):
+def assert_sanitizer_is_clean(tool, script, *arguments):
     """The script prints ALL_RIGHT once it has checked its results."""
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Without its cache torch allocates each tensor by itself, so memcheck knows where it ends.
     environ = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [find_sanitizer(), *options, sys.executable, script]
+    command = [find_sanitizer(), *options, sys.executable, script, *arguments]
     done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, (done.stdout + done.stderr)[:5000]
     assert ALL_RIGHT in done.stdout

@@ -50,8 +50,8 @@ inline void init_barrier(Barrier& barrier, u32 arrivals) {
 inline void fence_barrier_init() {}
 inline void arrive(Barrier& barrier) { emulation::arrive(shared_address(&barrier)); }
 
-inline void arrive_in_block(Barrier& barrier, u32 block) {
-  emulation::arrive(emulation::in_block(shared_address(&barrier), block));
+inline void arrive_in_block(Barrier& barrier, u32 block, bool arrives) {
+  if (arrives) emulation::arrive(emulation::in_block(shared_address(&barrier), block));
 }
 
 inline void arrive_expecting(Barrier& barrier, u32 bytes) {
