@@ -39,8 +39,9 @@ class FusedNorm:
         if engine._scratch is None or (limit is not None and call.nbytes > limit):
             return None
         crowded = layout.ranks > 4 and call.nbytes > _LL128_BLOCK_BYTES * layout.blocks
-        flags_pay = engine._link >= Link.NVLINK and not crowded
-        choice = tiers.choose_cuda(call, layout.ranks, knobs, flags_pay)
+        has_warpsync = knobs.warpsync and call.nbytes <= knobs.warpsync_threshold
+        allows_ll128 = engine._link >= Link.NVLINK and not (crowded and has_warpsync)
+        choice = tiers.choose_cuda(call, layout.ranks, knobs, allows_ll128)
         row_bytes = padded_width(call.width) * call.dtype.itemsize
         grid, batch = plan_fused(layout, *choice, call.elements, row_bytes, self._room)
         parameter = FusedLaunch(launch=engine._parameter(call, choice.tier, grid.units))

@@ -55,13 +55,13 @@ def total_bytes(call: Call, size: int) -> int:
     return call.nbytes * (size if call.collective.in_shares else 1)
 
 
-def choose_cuda(call: Call, size: int, knobs: Knobs, whole_lines: bool) -> Choice:
-    """`whole_lines` says that a 128-byte store reaches every peer whole, as LL128 needs."""
+def choose_cuda(call: Call, size: int, knobs: Knobs, allows_ll128: bool) -> Choice:
+    """`allows_ll128` must be false unless a 128-byte store reaches every peer whole."""
     nbytes = total_bytes(call, size)
     ll128, warpsync, one_shot = _limits(call.collective, size, knobs)
     if knobs.tier is not None:
         tier = knobs.tier
-    elif whole_lines and nbytes <= ll128:
+    elif allows_ll128 and nbytes <= ll128:
         tier = Tier.LL128
     else:
         tier = Tier.WARPSYNC if nbytes <= warpsync else Tier.BULK

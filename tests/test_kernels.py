@@ -106,7 +106,6 @@ def test_only_pulled_payload_fills_more_than_a_slot(ranks):
 @pytest.mark.parametrize("collective", [Collective.REDUCE, Collective.ALL_REDUCE_RMSNORM])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_sums_of_other_calls_take_the_all_reduce_kernels(collective, dtype):
-    """all_reduce_rmsnorm's does where it is not fused, as in a group that spans hosts."""
     module = library._module_of(Call(collective, dtype, 8), 2)
     assert module == library._module_of(Call(Collective.ALL_REDUCE, dtype, 8), 2)
     assert module in library.sources(2)

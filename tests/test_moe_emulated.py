@@ -1,8 +1,10 @@
 """A whole layer through the real kernels and their launchers, run on the CPU."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from emulation import emulate, needs_compiler
 from harness.moe import GROUPED, Weights, assert_near
@@ -11,7 +13,7 @@ from flagline.kernels.dispatch.launchers import Launchers, Peers
 from flagline.kernels.gemm import launchers as gemm
 from flagline.kernels.quantize import launchers as quantize
 from flagline.kernels.routing import launchers as routing
-from flagline.moe import Dispatcher
+from flagline.moe import Dispatcher, experts
 
 pytestmark = needs_compiler
 
@@ -66,3 +68,17 @@ def test_a_layer():
     assert_near(routed, weights.expected(x, expected_ids, expected_shares), 0.1)
     assert_near(given, weights.expected(x, *own), 0.1)
     assert torch.equal(alone, given[3])
+
+
+@pytest.mark.parametrize("sharing", [1, 2, 4, 8])
+def test_ranks_on_one_gpu_leave_each_other_sms(sharing):
+    """A GEMM in clusters loses a cluster for each spare SM, so only one without may spare many."""
+    weights = SimpleNamespace(down=range(16))
+    with emulate(sms=132):
+        for each in range(300):
+            rows = experts.Rows(torch.empty(0), None, torch.empty(0), 16 * each, sharing)
+            spare = experts._spare_sms(weights, rows)
+            plan = gemm.choose("plain", experts._busy_rows(weights, rows), 16, 2048, 132)
+            assert spare == (
+                sharing - 1 if plan.cluster == 2 else {1: 0, 2: 1, 4: 66, 8: 99}[sharing]
+            )

@@ -102,6 +102,8 @@ def test_the_largest_variants_compile_with_no_spills(arch):
     forms = [(dtype, True) for dtype in FLOATS] + [(torch.bfloat16, False)]
     variants = [Variant(name, *form, **on) for name, on in largest.items() for form in forms]
     variants.append(Variant("blockwise", torch.bfloat16, True, square=True, power_of_two=True))
+    for options in {"columnwise": True}, {"flat": True}:  # they have the fewest registers to spare
+        variants += [Variant("mxfp8", *form, rowwise=True, **options) for form in forms]
     variants += [
         Variant(name, torch.bfloat16, True) for name in ("amax", "clear_amax", "reduce_dbias")
     ]
@@ -118,7 +120,7 @@ def match_references(world, dtype):
     calls = list(every_call()) if dtype == torch.bfloat16 else FEW_CALLS
     check_calls(world.device, calls, dtype, ALIGNED)
     check_calls(world.device, FEW_CALLS, dtype, UNALIGNED)
-    check_calls(world.device, FEW_CALLS, dtype, [(130, 136)], offset=1)
+    check_calls(world.device, FEW_CALLS, dtype, [(130, 136), (131, 384)], offset=1)
 
 
 def convert_every_value(world):

@@ -19,7 +19,7 @@ __device__ __forceinline__ const u8* find_row(const PartialJob& job, u32 index) 
 }
 
 // Asks for a tile when the values of the one kAhead before it have been summed. By then the
-// gatherer has begun the tile two ahead, so memory has more than the time of one tile to answer.
+// gatherer has begun the tile two ahead, so memory has about the time of one tile to answer.
 // Nothing asks for the first kAhead: that would delay the first, which everything waits for.
 class Prefetcher {
  public:
