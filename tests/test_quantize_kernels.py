@@ -140,7 +140,7 @@ def reduce_in_order(world):
 
 def quantize_all(x, scale):
     results = [*q.quantize_blockwise(x), *q.quantize_blockwise(x, (128, 128))]
-    results += q.quantize_mxfp8(x, columnwise=True, swizzle=True, dbias=True)
+    results += [*q.quantize_mxfp8(x, columnwise=True, swizzle=True, dbias=True)]
     results += [*q.quantize_fp8(x, dbias=True), *q.quantize_fp8(x, scale=scale)[:3]]
     return [*results, q.reduce_dbias(x[0].float(), torch.bfloat16)]
 
