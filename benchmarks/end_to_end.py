@@ -88,7 +88,12 @@ def parse_arguments() -> argparse.Namespace:
         help="for decode (default: 1,4,16)",
     )
     add("--model", choices=["full", "small"], help="default: full on a GPU; the examples' on CPU")
-    add("--rounds", type=whole_number(1), default=6, help="turns for each group (default: 6)")
+    add(
+        "--rounds",
+        type=whole_number(1),
+        default=6,
+        help="turns for each group, and 4 times as many for the small DDP step (default: 6)",
+    )
     add("--device", choices=["auto", "cuda", "cpu"], default="auto")
     add("--nccl-library", metavar="PATH", help="NCCL 2.30.7 or newer, for ranks sharing a GPU")
     add("--timeout", type=whole_number(1), default=30, help="seconds a rank waits for another")

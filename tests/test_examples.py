@@ -73,5 +73,6 @@ def test_end_to_end_benchmark(tmp_path):
     for row in record["rows"]:
         assert row["agree"]
         assert row["speedup"] == row["step_us"]["gloo"] / row["step_us"]["flagline"]
-        assert [len(times) for times in row["rounds_us"].values()] == [2, 2]
+        rounds = 8 if row["workload"] == "ddp" else 2
+        assert [len(times) for times in row["rounds_us"].values()] == [rounds, rounds]
     assert output.count("outputs agree") == 3
