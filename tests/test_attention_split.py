@@ -79,7 +79,7 @@ def test_uneven_groups_fill_a_wave():
     assert pick(37, 32) == 4  # where the only divisors are 1 and 37
 
 
-def test_the_kernel_uses_pick_split_with_its_own_sizes():
+def test_the_divisor_rule_is_pick_split_with_the_kernels_sizes():
     for heads, rows in itertools.product((8, 64, 128), (4, 8, 32, 48, 128, 256)):
         size = pick_split(33, rows, head_blocks=-(-heads // 64), sms=132, slots_per_sm=1)
         assert count_groups(Rule.DIVISOR, rows, heads, 2051, 132) * size == 33

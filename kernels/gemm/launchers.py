@@ -79,6 +79,7 @@ class Plan(NamedTuple):
     write_back: WriteBack = WriteBack.WARP
 
 
+@functools.cache
 def _choices(name: str) -> tuple[Plan, Plan, Plan]:
     """Of the write-backs that an epilogue allows, the fastest."""
     write_back = WriteBack.ENGINE if name == "plain" else WriteBack.WARP

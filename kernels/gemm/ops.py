@@ -2,8 +2,8 @@
 
 b is [experts, N, K], and `offsets` of None gives every row to one expert. `expected_rows` is a
 guess at the rows inside `offsets`, and only picks the form. With `early`, the kernel's blocks take
-whole SMs as soon as the kernel before it admits them. `spare_sms` is how many SMs other ranks may
-hold meanwhile: a block that had to wait for one would double the time.
+whole SMs as soon as the kernel before it admits them. `spare_sms` is how many SMs to leave to other
+ranks on the GPU: a block that had to wait for one would double the time.
 
 For gemm_swiglu, b has I gate rows and then I up rows, with I a multiple of 128. `out` and
 `out_scale` get quantize_blockwise of silu(gate) * up, which is rounded to bf16 first.

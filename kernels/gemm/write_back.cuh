@@ -75,8 +75,7 @@ class EngineWriteBack : WarpWriteBack<Epilogue> {
   }
 
  private:
-  // The shuffle tells the compiler that it is the same in every lane.
-  const int first_ = __shfl_sync(kAllLanes, threadIdx.x % kGroupThreads / 32 * 16, 0);
+  const int first_ = uniform(threadIdx.x % kGroupThreads / 32 * 16);
 };
 
 // Both warp groups stage between two barriers, and the copy engine stores. It cannot stop at an
