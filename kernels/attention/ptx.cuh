@@ -67,4 +67,11 @@ __device__ __forceinline__ u16 upper_half(u32 word) {
   return upper;
 }
 
+// A named barrier that warps reach from different places in the code. That of sync_threads is
+// aligned, which promises that they all run the same instruction.
+template <int kThreads>
+__device__ __forceinline__ void sync_roles(int barrier) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 }  // namespace flagline

@@ -12,6 +12,7 @@
 //   A stage is read only between the wait for it and its release. That follows the store of
 //   the scores, which need every byte read, so no load is in flight when a copy replaces a row.
 //   A stage's sources are its feeder's own, with a __syncwarp before and after they are read.
+//   The feeder's last arrivals at the stage follow those reads, so the sums overwrite none early.
 //   Scores are written before B(t) and read after it. Their buffer is next written in turn t + 2,
 //   after B(t + 1), which no warp reaches until it has read them.
 //   Parked keys are a warp's own. B(t) is between their store and their load, and a __syncwarp
@@ -106,7 +107,10 @@ __device__ __forceinline__ void attend(const NarrowJob& job, const Share& share,
   sync_threads<kGroupThreads>(1 + number);
   sums.store(team);
   await_copies<0>();
-  sync_threads<kThreads>(kBlockBarrier);
+  // PTX needs only the second barrier. The first keeps racecheck usable: with one alone, that of
+  // CUDA 13.0 reports the last stores as racing with the merge's first loads.
+  sync_threads<kGroupThreads>(1 + number);
+  sync_roles<kThreads>(kBlockBarrier);
   if (number < kMergingThreads / kGroupThreads) merge_teams(job, shared, share.part);
 }
 
@@ -127,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (warp >= kTeams * kTeamWarps) {
     shrink_registers<kFeederRegisters>();
     if (fed < kTeams) feed(share, shared.teams[fed], fed, first);
-    sync_threads<kThreads>(kBlockBarrier);
+    sync_roles<kThreads>(kBlockBarrier);
   } else {
     grow_registers<kTeamRegisters>();
     attend(job, share, shared, warp / kTeamWarps, warp % kTeamWarps);

@@ -84,7 +84,7 @@ __device__ __forceinline__ void store_sums(const WideJob& job, const Share& shar
 // `base` is the leader's alone.
 __device__ __forceinline__ void finish(const WideJob& job, const Share& share, Shared& shared,
                                        int half, const Sums& sums, const float (&base)[2]) {
-  sync_threads<2 * kGroupThreads>(kSumsDone);  // the heads' numbers are written, and q is free
+  sync_roles<2 * kGroupThreads>(kSumsDone);  // the heads' numbers are written, and q is free
   if (share.first_head + kWarpRows * warp_in_group() >= job.work.heads) return;
   const float totals[2] = {shared.totals[head_at(0)], shared.totals[head_at(1)]};
   int exponents[2] = {};

@@ -364,14 +364,15 @@ def test_on_a_gpu(ranks, case):
 
 @pytest.mark.sanitizer
 @pytest.mark.cuda
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_sanitizer_is_clean(tool):
     assert_sanitizer_is_clean(tool, __file__)
 
 
 def run_under_the_sanitizer(device):
     """The host does the rest, since the tools are slow to instrument torch's kernels."""
-    shapes = zip(VARIANTS, (72, 8, 64, 3, 16), (1, 2, 6, 1, 2), strict=True)
+    variants = [*VARIANTS, ("scaled", 576)]
+    shapes = zip(variants, (72, 8, 64, 3, 16, 16), (1, 2, 6, 1, 2, 1), strict=True)
     for (variant, heads, groups), block in itertools.product(shapes, KERNELS.values()):
         plain = make_problem("cpu", 2, heads, 323, *variant)
         plain.indices[0, :4] = torch.tensor([-1, 300, 0, 299])

@@ -49,4 +49,9 @@ inline u32 transposed(u32 pair) {
 
 inline u16 upper_half(u32 word) { return word >> 16; }
 
+template <int kThreads>
+void sync_roles(int barrier) {
+  emulation::sync_threads(barrier, kThreads);
+}
+
 }  // namespace flagline
