@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "grid.h"
+#include "lock.h"
 #include "plan.h"
 #include "stream_order.h"
 
@@ -45,7 +46,8 @@ struct Band {
 class CudaPlan final : public Plan {
  public:
   struct Setup {
-    Ref order, acquire, release;
+    Ref order;
+    Lock lock;
     const u64* failed;
     Launch gate_parameter;
     Handle gate;
@@ -87,19 +89,12 @@ class CudaPlan final : public Plan {
     if (!found) return Ran::kNotDone;
     Band band = *found;  // this call's own, since other threads run from here on
     Handle stream;
-    if (!order().current_stream(stream) || !Ref(PyObject_CallNoArgs(setup_.acquire))) {
-      return Ran::kRaised;
-    }
-    Ran ran = Ran::kNotDone;
-    // The order is closed under this lock, and before the status board is unmapped.
-    if (!order().closed && !__atomic_load_n(setup_.failed, __ATOMIC_ACQUIRE)) {
-      ran = order().drive([&] { return steps(band, stream); }) ? Ran::kDone : Ran::kRaised;
-    }
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(PyObject_CallNoArgs(setup_.release));
-    PyErr_Restore(type, value, traceback);
-    return ran;
+    if (!order().current_stream(stream)) return Ran::kRaised;
+    return setup_.lock.around(Ran::kRaised, [&] {
+      // The order is closed under this lock, and before the status board is unmapped.
+      if (order().closed || __atomic_load_n(setup_.failed, __ATOMIC_ACQUIRE)) return Ran::kNotDone;
+      return order().drive([&] { return steps(band, stream); }) ? Ran::kDone : Ran::kRaised;
+    });
   }
 
   Refusal queue(Band& band, const Job& job, Handle stream) const {
@@ -164,13 +159,11 @@ int to_bytes(PyObject* object, void* out) {
 }
 
 PyObject* plan_new(PyTypeObject*, PyObject* args, PyObject*) {
-  PyObject *order, *lock;
+  PyObject* order;
   CudaPlan::Setup setup;
-  if (!PyArg_ParseTuple(args, "O!OO&O&O&p:CudaPlan", Boxed<StreamOrder>::type, &order, &lock,
-                        to_pointer, &setup.failed, to_pointer, &setup.gate, to_struct<Launch>,
-                        &setup.gate_parameter, &setup.early) ||
-      !(setup.acquire = Ref(PyObject_GetAttrString(lock, "acquire"))) ||
-      !(setup.release = Ref(PyObject_GetAttrString(lock, "release")))) {
+  if (!PyArg_ParseTuple(args, "O!O&O&O&O&p:CudaPlan", Boxed<StreamOrder>::type, &order, to_lock,
+                        &setup.lock, to_pointer, &setup.failed, to_pointer, &setup.gate,
+                        to_struct<Launch>, &setup.gate_parameter, &setup.early)) {
     return nullptr;
   }
   setup.order = Ref::to(order);

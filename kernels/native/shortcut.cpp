@@ -2,6 +2,7 @@
 //
 // Like the HotPath it refuses nothing: it declines what is unusual, and Runner.run then does the
 // same in full.
+#include "lock.h"
 #include "plan.h"
 #include "tensors.h"
 
@@ -15,21 +16,6 @@ struct {
   FLAGLINE_NAMES(FLAGLINE_DECLARE)
 #undef FLAGLINE_DECLARE
 } names;
-
-struct Lock {
-  Ref acquire, release;
-
-  template <class Call>
-  Ref around(Call call) const {
-    if (!Ref(PyObject_CallNoArgs(acquire))) return {};
-    Ref answer(call());
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(PyObject_CallNoArgs(release));
-    PyErr_Restore(type, value, traceback);
-    return answer;
-  }
-};
 
 // _native.pyi says what each is.
 struct Shortcut {
@@ -117,14 +103,14 @@ PyObject* shortcut_run(PyObject* object, PyObject* const* args, Py_ssize_t count
     const Ref device(PyLong_FromLong(its.device));
     const Ref side = Ref::to(device ? PyDict_GetItemWithError(self.sides, device) : nullptr);
     if (!side || !(call[6] = PyTuple_GetItem(side, 1))) return leave_to_python(Py_False);
-    const Ref end = self.gpu_turn.around([&] { return start_hot(self.path, call, 7); });
+    const Ref end = self.gpu_turn.around(Ref(), [&] { return start_hot(self.path, call, 7); });
     if (!end || end == Py_None) return end ? Py_NewRef(Py_False) : nullptr;
     ++self.count;
     return PyTuple_Pack(4, call[2], call[1], PyTuple_GetItem(side, 0), static_cast<PyObject*>(end));
   }
   if (!its.is_on_gpu() && (async != Py_False || PyList_Size(self.backlog))) Py_RETURN_FALSE;
   const Lock& turn = its.is_on_gpu() ? self.gpu_turn : self.cpu_turn;
-  Ref ran = turn.around([&] { return run_hot(self.path, call, 6); });
+  Ref ran = turn.around(Ref(), [&] { return run_hot(self.path, call, 6); });
   if (ran != Py_True) return ran.release();
   ++self.count;
   if (its.is_on_gpu()) {
@@ -143,12 +129,6 @@ PyObject* shortcut_is_unobserved(PyObject* object, PyObject*) {
 
 PyObject* shortcut_count(PyObject* object, void*) {
   return PyLong_FromUnsignedLongLong(Boxed<Shortcut>::of(object).count);
-}
-
-int to_lock(PyObject* object, void* out) {
-  Lock& lock = *static_cast<Lock*>(out);
-  return (lock.acquire = Ref(PyObject_GetAttrString(object, "acquire"))) &&
-         (lock.release = Ref(PyObject_GetAttrString(object, "release")));
 }
 
 PyObject* shortcut_new(PyTypeObject*, PyObject* args, PyObject*) {
