@@ -62,16 +62,14 @@ class GpuMessages:
         self._watch = Watch.from_address(page.address)
 
     def post(self, message: Message) -> Transfer:
-        (sending, tensor, peer, tag, _, direct_on), post = message, self.mailbox
+        sending, tensor, peer, tag, _, _ = message
+        post = self.mailbox
         if not sending:
             post.check(message)
             return _GpuReceive(self, message)
         assert peer is not None
         stream, captured = streams.current(self.index), streams.is_capturing()
-        buffer, nbytes = (
-            message.buffer(tensor.device) if direct_on is None else tensor,
-            tensor.nbytes,
-        )
+        buffer, nbytes = message.buffer(), tensor.nbytes
         with self._lock:
             post.check(message)
             pool, slot = self._slots.take(peer, nbytes)
@@ -92,9 +90,8 @@ class GpuMessages:
         slab, number, count, was_captured = _NOTE.unpack(note)
         if was_captured != captured:
             raise self.unlike(message, source)
-        tensor, stream, buffer = message.tensor, streams.current(self.index), None
-        if nbytes == tensor.nbytes:
-            buffer = message.buffer(tensor.device) if message.direct_on is None else tensor
+        tensor, stream = message.tensor, streams.current(self.index)
+        buffer = message.buffer() if nbytes == tensor.nbytes else None
         with self._lock:
             self.mailbox.check(message)
             slot = self._slots.find(source, slab, number)

@@ -33,9 +33,15 @@ class Message(NamedTuple):
         call, way = ("send", "to") if self.sending else ("recv", "from")
         return f"{call}({self.tensor.numel()} x {dtype}, tag {self.tag}) {way} {peer}"
 
-    def buffer(self, device: torch.device) -> torch.Tensor:
-        """The tensor, if its memory on `device` can travel as it is, or else one that can."""
+    def buffer(self, device: torch.device | None = None) -> torch.Tensor:
+        """The tensor, if its memory can travel as it is, or else one that can.
+
+        The result is on `device`, which defaults to the tensor's.
+        """
         tensor = self.tensor
+        if self.direct_on is not None and device is None:
+            return tensor
+        device = device or tensor.device
         if tensor.device == device and staging.is_direct(tensor):
             return tensor
         with torch_internals.like_a_kernel(), torch.inference_mode():

@@ -42,11 +42,10 @@ class NodeMessages:
             self._post.check(message)
             return CpuReceive(self._post, message, self._from_gpu)
         assert peer is not None
-        if direct_on is None:
-            tensor = message.buffer(tensor.device)
-        request = peer, tag, tensor.data_ptr(), tensor.nbytes
+        buffer = message.buffer()
+        request = peer, tag, buffer.data_ptr(), buffer.nbytes
         if (serial := self._box.send(*request)) < 0:
-            serial = self._post.retry(message, serial, tensor.nbytes, self._box.send, *request)
+            serial = self._post.retry(message, serial, buffer.nbytes, self._box.send, *request)
         return Send(self._post, message, serial)
 
     def hold(self, count: float = 0) -> None:

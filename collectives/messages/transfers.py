@@ -93,8 +93,7 @@ class Receive(Transfer):
 class CpuReceive(Receive):
     def __init__(self, post: Post, message: Message, from_gpu: Callable[..., None]):
         """`from_gpu(message, source, nbytes, note)` takes a message that was a CUDA tensor."""
-        tensor = message.tensor
-        self._buffer = message.buffer(tensor.device) if message.direct_on is None else tensor
+        self._buffer = message.buffer()
         self._from_gpu = from_gpu
         super().__init__(post, message, self._buffer)
 
