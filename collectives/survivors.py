@@ -40,7 +40,7 @@ class Node(NamedTuple):
 
 
 class _View(NamedTuple):
-    """What one rank found in the roll call."""
+    """The ranks that one rank heard from."""
 
     present: list[int]
     objection: str  # why they cannot be a group, or empty
@@ -66,7 +66,7 @@ def on_one_node(parent: Rendezvous, board: Board, attempt: int, exclude: Exclude
         offer = Board.new_segment()
         unused.callback(offer.close)
         mail.post(key, parent.members, Letter(None, offer.descriptor))
-        view = _roll_call(meeting, exclude)
+        view = _gather_view(meeting, exclude)
         proposal = me << MAX_RANKS | sum(1 << rank for rank in view.present)
         if (decision := board.decide(attempt, 0 if view.objection else proposal)) == 0:
             raise _refusal(view)
@@ -102,7 +102,7 @@ def across_nodes(
     for earlier in range(1, attempt):  # which this rank may have left before it was decided
         if ranks := _decide_in_store(_meeting(parent, earlier, gone), []):
             _require_place(meeting, ranks)
-    view = _roll_call(meeting, exclude)
+    view = _gather_view(meeting, exclude)
     if not (ranks := _decide_in_store(meeting, [] if view.objection else view.present)):
         raise _refusal(view)
     _accept(meeting, ranks, exclude)
@@ -130,7 +130,7 @@ def _all_gone(awaited: list[int]) -> Callable[[list[int], list[int]], bool]:
     return lambda missing, gone: set(missing) & set(awaited) <= set(gone)
 
 
-def _roll_call(meeting: Rendezvous, exclude: Exclude) -> _View:
+def _gather_view(meeting: Rendezvous, exclude: Exclude) -> _View:
     awaited = [rank for rank in meeting.members if rank not in (exclude or ())]
     excludes = {meeting.rank: exclude}
     meeting.post("here", exclude, meeting.timeout)

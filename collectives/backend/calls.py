@@ -15,8 +15,8 @@ import torch.distributed as dist
 from flagline.collectives import ops
 from flagline.collectives.backend import compat, lists, observers, sparse
 from flagline.collectives.backend.buffers import Buffers
+from flagline.collectives.backend.monitored_barrier import MonitoredBarrier
 from flagline.collectives.backend.point_to_point import Futures, MessageWork
-from flagline.collectives.backend.roll_call import RollCall
 from flagline.collectives.backend.runner import Request, Runner, op_of
 from flagline.collectives.backend.work import Batch, Tensors, Work
 from flagline.collectives.context import Context
@@ -55,7 +55,7 @@ class Calls(compat.Backend):
         self.group: Callable[[], Any] = lambda: None  # a weak reference
         self._context = context
         self.peers = self._context.messages
-        self._roll_call = RollCall(self._context.rendezvous)
+        self._monitored_barrier = MonitoredBarrier(self._context.rendezvous)
         self.runner = Runner(self._context)
         self._futures = Futures(self.peers.pause)
         self._buffers = Buffers(self.runner)
@@ -181,12 +181,12 @@ class Calls(compat.Backend):
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         is_set = opts.timeout >= datetime.timedelta(0)
-        self.call_the_roll(opts.timeout if is_set else self.timeout, wait_all_ranks)
+        self.monitor_ranks(opts.timeout if is_set else self.timeout, wait_all_ranks)
 
-    def call_the_roll(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
+    def monitor_ranks(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
         self._context.check_usable()
         self._context.check_failure()
-        self._roll_call.run(timeout, wait_all_ranks)
+        self._monitored_barrier.run(timeout, wait_all_ranks)
 
     # Messages, and coalescing blocks.
 

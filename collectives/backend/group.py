@@ -97,7 +97,7 @@ class FlaglineGroup(compat.Group):
     def monitored_barrier(
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        self.calls.call_the_roll(self.calls.timeout if timeout is None else timeout, wait_all_ranks)
+        self.calls.monitor_ranks(self.calls.timeout if timeout is None else timeout, wait_all_ranks)
 
     def start_coalescing(self, device: object = None) -> None:
         self.calls.start_coalescing()

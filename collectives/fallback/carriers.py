@@ -27,7 +27,7 @@ _FAREWELL_TAG = UNSENT_TAG - 1
 
 _SLICE = datetime.timedelta(milliseconds=50)
 _MOMENT = datetime.timedelta(milliseconds=1)
-_ROLL_CALL_SECONDS = 1.0
+_LEAST_GATHER_SECONDS = 1.0
 PROBE_SECONDS = 1.0  # each probe leaves a few bytes in gloo, so only a slow wait makes any
 _CLOSING_SECONDS = 1.0
 _TEN_YEARS = 3650 * 86400.0
@@ -80,7 +80,7 @@ class Gloo:
         finally:
             self._store.give_up()
         # A dead rank makes the others fail too, so first find out whether one is missing.
-        left = max(deadline - time.monotonic(), _ROLL_CALL_SECONDS)
+        left = max(deadline - time.monotonic(), _LEAST_GATHER_SECONDS)
         with time_limit.replaced(left):
             faults = rendezvous.gather("connecting by gloo", lambda: fault)
         for rank, fault in zip(rendezvous.members, faults, strict=True):

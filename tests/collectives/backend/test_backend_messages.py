@@ -398,10 +398,10 @@ def test_the_end_of_a_batch_is_found(ranks):
     runner(ranks, "gloo")(batch_ends, 2)
 
 
-def roll_calls(world):
+def monitored_barriers(world):
     group, brief = dist.group.WORLD, timedelta(seconds=0.3)
-    store = group.calls._roll_call._meeting.store if carried_here(group) else None
-    with mock.patch.object(group.calls._roll_call._meeting, "store", store):
+    store = group.calls._monitored_barrier._meeting.store if carried_here(group) else None
+    with mock.patch.object(group.calls._monitored_barrier._meeting, "store", store):
         group.monitored_barrier()
         world.meet()
         if world.rank == 0:
@@ -415,7 +415,7 @@ def roll_calls(world):
 
 @pytest.mark.cpu
 def test_monitored_barrier_tells_the_ranks_that_came_who_did_not(routed):
-    routed(roll_calls, 4)
+    routed(monitored_barriers, 4)
 
 
 def tidy(world):
@@ -432,10 +432,12 @@ def tidy(world):
     if world.rank < 2:
         (calls.send([x], 0) if world.rank else calls.recv_anysource([x])).wait()
         assert x.tolist() == [1.0, 1.0]
-    calls.call_the_roll(calls.timeout, False)
+    calls.monitor_ranks(calls.timeout, False)
     calls.shutdown()
     world.meet()
-    assert [key for key in store.list_keys() if "messages" in key or "roll-call" in key] == []
+    assert [
+        key for key in store.list_keys() if "messages" in key or "monitored-barrier" in key
+    ] == []
     assert "flagline-message" not in [thread.name for thread in threading.enumerate()]
     world.meet()
 

@@ -12,7 +12,7 @@ from harness.failures import SLACK, TIMEOUT, expect_still_failed
 
 import flagline
 
-ROLL_CALL_SECONDS = 1.5
+GATHER_SECONDS = 1.5
 NCCL_ABORT_SECONDS = 6
 LONG = 30  # a timeout that a test must not need
 
@@ -39,7 +39,7 @@ def expect_failure(world, comm, call, *words, within=0):
     expect_still_failed(world, comm)
     comm.close()
     seconds = time.monotonic() - start
-    assert seconds < within + ROLL_CALL_SECONDS + SLACK + NCCL_ABORT_SECONDS * world.cuda
+    assert seconds < within + GATHER_SECONDS + SLACK + NCCL_ABORT_SECONDS * world.cuda
 
 
 def absent(world, hosts, warm):
@@ -135,7 +135,7 @@ def interrupted(world):
         with pytest.raises(KeyboardInterrupt):
             call.run(comm)
         comm.close()
-        assert time.monotonic() - start < ROLL_CALL_SECONDS + SLACK
+        assert time.monotonic() - start < GATHER_SECONDS + SLACK
     world.meet()
     if world.rank == 1:
         expect_failure(world, comm, call, "rank 0 stopped on KeyboardInterrupt")

@@ -21,9 +21,9 @@ from flagline.ipc.wait import wait_until
 _LINGER_SECONDS = 2.0
 
 
-class RollCall:
+class MonitoredBarrier:
     def __init__(self, group: Rendezvous):
-        self._meeting = group.branch("roll-call")
+        self._meeting = group.branch("monitored-barrier")
         self._numbers = itertools.count()
 
     def run(self, timeout: datetime.timedelta, wait_all_ranks: bool) -> None:
