@@ -5,9 +5,7 @@ Their calls are the functions in `collectives.operators`, which find a group by 
 
 from __future__ import annotations
 
-import inspect
 import logging
-import traceback
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +41,7 @@ class _Served(NamedTuple):
 _served: dict[str, _Served] = {}
 _offered: set[str] = set()
 _loading: set[str] = set()  # those whose ranks may still be minutes apart
-_named_bypasses: set[str] = set()
+_bypasses: set[hooks.Function] = set()  # those that the log has reported
 
 
 def take_over(
@@ -73,7 +71,7 @@ def take_over(
     row = torch.zeros(1, 8, dtype=torch.bfloat16, device=device)
     operators.all_reduce_rmsnorm(operators.all_reduce(row, name), row, row[0], 1.0, name)
     context.synchronize()
-    hooks.wrap(SYMMETRIC_RENDEZVOUS, name_bypass)
+    hooks.wrap(SYMMETRIC_RENDEZVOUS, report_bypass)
     if context.rank == 0:
         engine.log.info(
             "Flagline serves group %s (%d ranks, %s): all-reduce, all-gather, reduce-scatter, and "
@@ -134,14 +132,10 @@ def can_fuse(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> bool:
     )
 
 
-def name_bypass(original: hooks.Function, *arguments: Any, **keywords: Any) -> Any:
+def report_bypass(original: hooks.Function, *arguments: Any, **keywords: Any) -> Any:
     """For a function that sets up a model's own collective kernel, which has no switch."""
-    # Some models call it in every step, so this reads no source file.
-    stack = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
-    caller = next(name for name in modules if not name.startswith(("flagline.", "torch.")))
-    if _served and caller not in _named_bypasses:
-        _named_bypasses.add(caller)
+    if _served and original not in _bypasses:  # some models call it in every step
+        _bypasses.add(original)
         log = next(iter(_served.values())).engine.log
-        log.warning("%s sets up a collective kernel of its own, which bypasses Flagline", caller)
+        log.warning("This call sets up a collective kernel that bypasses Flagline", stack_info=True)
     return original(*arguments, **keywords)

@@ -50,7 +50,7 @@ def _hook_layers() -> None:
     _after_experts = hooks.find("sglang.srt.layers.moe.utils:post_experts_reduction_group")
     hooks.wrap(f"{_FUSION}:flashinfer_allreduce_residual_rmsnorm", _fused_norm)
     hooks.wrap(f"{_FUSION}:ensure_workspace_initialized", _workspace)
-    hooks.wrap(f"{_FUSION}:FlashInferWorkspaceManager.initialize", serving.name_bypass)
+    hooks.wrap(f"{_FUSION}:FlashInferWorkspaceManager.initialize", serving.report_bypass)
     hooks.wrap(f"{_FUSION}:uses_cutedsl_ar_fusion", _refuse_cutedsl)
     add_norm = "sglang.srt.layers.layer_boundary.residual.add_norm"
     hooks.wrap(f"{add_norm}:flashinfer_ar_fusion_applies", _fuses)

@@ -16,8 +16,9 @@ def register() -> None:
         registries = moe.ALL_EXPERTS_FUNCTIONS, finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
     except (ImportError, AttributeError) as error:
         raise ImportError(
-            "flagline.transformers needs transformers 5, with its registries of experts "
-            f"implementations; it is tested with 5.27: {error}"
+            f"cannot import transformers' registries of experts implementations: {error}. "
+            "flagline.transformers needs transformers 5 (it is tested with 5.27), and a working "
+            "directory with no kernels/ folder, which would hide a package that transformers uses"
         ) from error
     # Each call looks for changed weights, which no graph can do.
     forward = torch.compiler.disable(experts.forward)

@@ -18,6 +18,7 @@ from flagline.integrations.transformers.changes import stamp
 from flagline.integrations.transformers.weights import ModuleExperts, originals
 from flagline.kernels.quantize.formats import FLOATS
 from flagline.kernels.runtime.checks import check_tensor
+from flagline.kernels.runtime.torch_internals import has_state_dict_pre_hook
 from flagline.moe.dispatcher import ALONE, Dispatcher
 from flagline.moe.experts import load_kernels
 from flagline.moe.layer import DEFAULT_MAX_TOKENS
@@ -86,7 +87,7 @@ def free_originals(model: nn.Module) -> None:
             _current(module, last=True)
             for name, tensor in originals(module).items():
                 setattr(module, name, nn.Parameter(tensor.new_empty(0), requires_grad=False))
-        if _refuse_to_save not in module._state_dict_pre_hooks.values():
+        if not has_state_dict_pre_hook(module, _refuse_to_save):
             module.register_state_dict_pre_hook(_refuse_to_save)
 
 

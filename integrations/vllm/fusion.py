@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 
 from flagline.collectives import operators
 from flagline.integrations import hooks, serving
+from flagline.kernels.runtime import torch_internals
 
 _PASSES = "vllm.compilation.passes.pass_manager"
 _FLASHINFER = "vllm.distributed.device_communicators.flashinfer_all_reduce"
@@ -24,7 +25,7 @@ hooks.find("vllm.ir.ops:fused_add_rms_norm")
 _NORMS = (torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default)
 # On a CPU vLLM has Dynamo trace the communicator, and so reach Flagline's operator.
 _SUMS = (torch.ops.vllm.all_reduce.default, torch.ops.flagline.all_reduce.default)
-_CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
+_CASTS = (torch.ops.prims.convert_element_type.default, torch_internals.TO_COPY)
 
 _groups: set[str] = set()  # whose sums are fused
 
@@ -97,7 +98,7 @@ class FusedNormPass(_Pass):  # type: ignore[misc]
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
-    names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = torch_internals.argument_names(node.target)
     return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
@@ -121,7 +122,7 @@ def _fuse_node(graph: fx.Graph, norm: fx.Node) -> None:
         return
     if not (name in _groups and serving.can_fuse(*map(_value, (x, residual, weight)))):
         return
-    if not all(each.is_contiguous() for each in torch.utils._pytree.tree_leaves(_value(norm))):
+    if not all(each.is_contiguous() for each in torch_internals.tree_leaves(_value(norm))):
         return  # later views of the result count on its strides
 
     fused = torch.ops.flagline.all_reduce_rmsnorm.default

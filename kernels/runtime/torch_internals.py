@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 from flagline.kernels.native import _native
 
@@ -264,6 +264,20 @@ def all_gather_call(backend: Any) -> tuple[Callable[..., Any], Any]:
 
 def reduce_scatter_call(backend: Any) -> tuple[Callable[..., Any], Any]:
     return backend._reduce_scatter_base, c10d.ReduceScatterOptions()
+
+
+# Traced graphs and modules, for the integrations.
+
+TO_COPY = torch.ops.aten._to_copy.default
+tree_leaves = _pytree.tree_leaves
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+def has_state_dict_pre_hook(module: torch.nn.Module, hook: Callable[..., object]) -> bool:
+    return hook in module._state_dict_pre_hooks.values()
 
 
 # Symmetric memory and NCCL's windows, which the benchmarks time.

@@ -40,7 +40,7 @@ def context_of(name):
 @contextlib.contextmanager
 def logged(name):
     found, handler, log = [], logging.Handler(), logging.getLogger(name)
-    handler.emit = lambda record: found.append(record.getMessage())
+    handler.emit = lambda record: found.append(record.getMessage() + (record.stack_info or ""))
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -183,13 +183,11 @@ def own_kernel(world):
         from torch._C._distributed_c10d import _SymmetricMemory
         from torch.distributed import _symmetric_memory
 
-        for module, call in (("high", _symmetric_memory.rendezvous), ("low", None)):
-            names = {"__name__": module, "call": call or _SymmetricMemory.rendezvous}
-            names["arguments"] = torch.ones(4), group.cpu_group.group_name
-            for _ in range(2):
-                with contextlib.suppress(RuntimeError):  # a CPU has no symmetric memory
-                    exec("call(*arguments)", names)
-    assert [line.split()[0] for line in lines if "bypasses" in line] == ["high", "low"]
+        for call in (_SymmetricMemory.rendezvous, _symmetric_memory.rendezvous):
+            with contextlib.suppress(RuntimeError):  # a CPU has no symmetric memory
+                call(torch.ones(4), group.cpu_group.group_name)
+    (warning,) = [line for line in lines if "bypasses" in line]
+    assert "in own_kernel" in warning
 
 
 def test_a_models_own_collective_kernel_is_named_once(run):
