@@ -234,7 +234,8 @@ class Rendezvous:
             late = [rank for rank in self.members if rank not in entries]
             is_news = isinstance(error, stores.StoreLost) and len(entries) > 1 and late
             waiting = f", waiting for {name_ranks(late)}" if is_news else ""
-            raise CollectiveError(f"failed while {doing}{waiting}: {error}") from None
+            context = "" if doing in str(error) else f"failed while {doing}{waiting}: "
+            raise CollectiveError(f"{context}{error}") from None
         missing = [rank for rank in self.members if rank not in entries]
         if not missing and not self.node_mail:
             stores.release(self.store, key, self.members)

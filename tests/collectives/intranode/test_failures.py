@@ -51,6 +51,22 @@ def test_an_absent_rank_fails_every_rank_and_a_new_communicator_works(ranks):
     ranks(absent, 3)
 
 
+def late_for_the_set_up(world):
+    comm, x = world.communicator(timeout=TIMEOUT), torch.ones(8)
+    if world.rank == 1:
+        time.sleep(TIMEOUT * 1.5)
+    with pytest.raises(flagline.CollectiveError, match="waiting for rank 1") as caught:
+        comm.all_reduce(x)
+    assert str(caught.value).count("making CPU scratch") == 1
+    assert x.tolist() == [1] * 8
+    expect_still_failed(world, comm)
+
+
+@pytest.mark.cpu
+def test_a_call_that_cannot_set_up_leaves_its_tensor_alone(ranks):
+    ranks(late_for_the_set_up, 3)
+
+
 def stalled_on_the_device(world):
     comm = warm_communicator(world)
     if world.rank == 0:
