@@ -148,12 +148,12 @@ def grid(plan: DensePlan, rows: int, columns: int, sms: int) -> Grid:
     return Grid(down, -(-tiles // waves), waves)
 
 
-def candidates(rows: int, forms: tuple[DenseForm, ...] = FORMS) -> Iterator[DensePlan]:
+def candidates(rows: int) -> Iterator[DensePlan]:
     """The tiles of each form, with the rows shared evenly by as few as hold them.
 
     A height is left out if half of its rows would do.
     """
-    for form in forms:
+    for form in FORMS:
         narrowest = form.band if form.most_columns == SIDE else form.most_columns
         for most in range(form.group_rows, form.most_rows + 1, form.group_rows):
             down = -(-rows // most)
@@ -163,40 +163,38 @@ def candidates(rows: int, forms: tuple[DenseForm, ...] = FORMS) -> Iterator[Dens
                     yield DensePlan(form, tile_rows, columns)
 
 
-def _blend(first: float, second: float, costs: Costs) -> float:
-    return float((first**costs.blend + second**costs.blend) ** (1 / costs.blend))
+def _blend(first: float, second: float) -> float:
+    return float((first**COSTS.blend + second**COSTS.blend) ** (1 / COSTS.blend))
 
 
-def _memory_time(rows: int, columns: int, steps: int, costs: Costs) -> float:
-    return costs.memory * columns * (steps * TILE + 2 * rows) / 1024
+def _memory_time(rows: int, columns: int, steps: int) -> float:
+    return COSTS.memory * columns * (steps * TILE + 2 * rows) / 1024
 
 
-def estimate(
-    plan: DensePlan, rows: int, columns: int, steps: int, sms: int, costs: Costs = COSTS
-) -> float:
+def estimate(plan: DensePlan, rows: int, columns: int, steps: int, sms: int) -> float:
     """Nanoseconds beyond a launch's own: the busiest SM's time, blended with the memory's."""
     form, (down, across, waves) = plan.form, grid(plan, rows, columns, sms)
     if form.swapped:
-        fixed, rate, tile = costs.step, costs.swapped, costs.tile
+        fixed, rate, tile = COSTS.step, COSTS.swapped, COSTS.tile
     else:
-        fixed = costs.upright_step + costs.upright_stage / form.stage_steps
-        two_sets = costs.one_group, costs.two_groups
-        one_set = costs.one_group_one_set, costs.two_groups_one_set
+        fixed = COSTS.upright_step + COSTS.upright_stage / form.stage_steps
+        two_sets = COSTS.one_group, COSTS.two_groups
+        one_set = COSTS.one_group_one_set, COSTS.two_groups_one_set
         rate = (two_sets if form.overlaps else one_set)[plan.groups - 1]
-        tile = costs.tile + costs.upright_tile * plan.groups * form.width
+        tile = COSTS.tile + COSTS.upright_tile * plan.groups * form.width
     loaded = min(rows, plan.tile_rows) + plan.tile_columns
-    step = _blend(fixed + rate * form.width, costs.intake * loaded * TILE / 1024, costs)
+    step = _blend(fixed + rate * form.width, COSTS.intake * loaded * TILE / 1024)
     busiest = -(-down * across // sms) * waves * (_round_up(steps, form.stage_steps) * step + tile)
-    last = costs.last_tile * 2 * min(rows, plan.tile_rows) * plan.tile_columns / 1024
-    memory = _memory_time(rows, columns, steps, costs)
-    return _blend(busiest, memory, costs) + last
+    last = COSTS.last_tile * 2 * min(rows, plan.tile_rows) * plan.tile_columns / 1024
+    memory = _memory_time(rows, columns, steps)
+    return _blend(busiest, memory) + last
 
 
-def estimate_wide(rows: int, columns: int, steps: int, sms: int, costs: Costs = COSTS) -> float:
+def estimate_wide(rows: int, columns: int, steps: int, sms: int) -> float:
     tiles = -(-rows // _WIDE_ROWS) * -(-columns // _WIDE_COLUMNS)
-    busiest = -(-tiles // sms) * (steps * costs.wide_step + costs.wide_tile)
-    memory = _memory_time(rows, columns, steps, costs)
-    return costs.wide_start + _blend(busiest, memory, costs)
+    busiest = -(-tiles // sms) * (steps * COSTS.wide_step + COSTS.wide_tile)
+    memory = _memory_time(rows, columns, steps)
+    return COSTS.wide_start + _blend(busiest, memory)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -42,9 +42,9 @@ CHANGES: dict[int, list[dict[str, Any]]] = {
 }
 
 
-def candidates(heads: int) -> dict[str, blocks.Narrow]:
+def candidates(heads: int) -> dict[str, blocks.Block]:
     """The default for that many heads, and its rivals."""
-    usual = next(block for block in blocks.NARROW if heads <= block.heads)
+    usual = blocks.block_for(heads)
     return {"default": usual} | {
         " ".join(f"{name}={value}" for name, value in change.items()): usual._replace(**change)
         for change in CHANGES[usual.heads]
