@@ -319,14 +319,15 @@ def parse_arguments() -> argparse.Namespace:
     add_benchmark_flags(parser, timeout=30)
     add("-e", "--maxbytes", type=byte_size, help="the last size (default: 256M; less on CPU)")
     add("--json", default="collectives.json", help="every figure (default: %(default)s)")
-    add("--plot", metavar="FILE", help="draw the sweep into a .png, .svg or .pdf")
+    add("--plot", metavar="FILE", help="draw the all-reduces into a .png, .svg or .pdf")
     add("--force", action="store_true", help="replace output files that exist")
     add("--show", metavar="FILE", help="print the summary of a saved run, and measure nothing")
     args = parser.parse_args()
     if args.maxbytes is not None and (args.maxbytes < 1024 or args.maxbytes.bit_count() != 1):
         parser.error(f"-e must be a power of two of at least 1K, got {args.maxbytes}")
-    if args.plot and ("sweep" not in args.parts or args.show is not None):
-        parser.error("--plot draws the sweep as it is measured, which these flags leave out")
+    args.plotted = next((part for part in ("sweep", "windows") if part in args.parts), None)
+    if args.plot and (args.plotted is None or args.show is not None):
+        parser.error("--plot needs sweep or windows among --parts, and cannot go with --show")
     return args
 
 
@@ -343,8 +344,9 @@ def main() -> int:
             measure_all(args, report)
         finally:
             print("\n".join(summarize(records)), flush=True)
-    if args.plot and (rows := rows_of(records, "sweep")):
-        setups = (r["setup"] for r in records if r["part"] == "sweep" and "setup" in r)
+    rows = [row for row in rows_of(records, args.plotted) if row["collective"] == "all_reduce"]
+    if args.plot and rows:
+        setups = (r["setup"] for r in records if r["part"] == args.plotted and "setup" in r)
         files.write_plot(args.plot, rows, "\n".join(dict.fromkeys(setups)))
     print(f"Wrote {args.json} after {time.perf_counter() - began:.0f} s")
     return status_of(records)

@@ -81,12 +81,14 @@ def test_the_parts_that_force_tiers_run_and_have_tables(tmp_path):
 
 
 def test_the_windows_part_has_a_table_for_each_kind_of_tensor(tmp_path):
-    flags = ["--device=cpu", "--ranks=2", "-e", "2K", "--parts=windows"]
+    flags = ["--device=cpu", "--ranks=2", "-e", "2K", "--parts=windows", "--plot=plot.svg"]
     done = subprocess.run(
         [sys.executable, BENCHMARK, *flags], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     (record,) = json.loads((tmp_path / "collectives.json").read_text())["records"]
+    panels = re.findall(r"(\w+), 2 ranks, bfloat16", (tmp_path / "plot.svg").read_text())
+    assert panels == ["all_reduce"]
     forms = {"all_reduce": "in_place"}
     forms |= dict.fromkeys(["all_gather", "reduce_scatter"], "out_of_place")
     assert [row["collective"] for row in record["rows"]] == [name for name in forms for _ in "12"]
