@@ -29,3 +29,9 @@ def resolves(page, link):
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page))
     assert [link for link in links if not resolves(page, link)] == []
+
+
+def test_the_guide_is_short():
+    """Tables to look things up in belong in the reference."""
+    pages = ROOT.glob("docs/guide/*.md")
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) < 2500

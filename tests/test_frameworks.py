@@ -1,4 +1,4 @@
-"""The recipes of docs/guide/frameworks.md, as they stand, train the same weights as on gloo.
+"""The recipes of docs/reference/frameworks.md, as they stand, train the same weights as on gloo.
 
 Run with `-m frameworks`. Each script is a recipe between the lines that a user already has.
 """
@@ -15,7 +15,7 @@ from harness.launchers import ROOT, run
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.cpu]
 
-PAGE = (ROOT / "docs/guide/frameworks.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/frameworks.md").read_text(encoding="utf-8")
 # torchrun takes its options from these too, so the page's command stays on loopback.
 LOOPBACK = {
     "PET_RDZV_BACKEND": "c10d",
