@@ -19,6 +19,11 @@ def setting(world):
     layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
     model = layers.to(world.device, torch.float64)
     batches = torch.randn(STEPS, world.size, 4, WIDTH, dtype=torch.float64).to(world.device)
+    # A process's first step imports Dynamo and starts cuBLAS. On a busy machine that can put ranks
+    # further apart than the group's timeout.
+    spare = copy.deepcopy(model)
+    step(spare, sgd(spare), batches[0])
+    world.meet()
     return model, copy.deepcopy(model), batches
 
 
