@@ -6,8 +6,6 @@ import torch
 from flagline.kernels.native._native import direct_device
 from flagline.kernels.runtime import torch_internals
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 class Subclass(torch.Tensor):
     pass
@@ -47,37 +45,57 @@ INDIRECT = {
 }
 
 
-@pytest.mark.parametrize("name", DIRECT)
-def test_a_direct_tensor_gives_its_device(device, name):
-    x = torch.ones(4, 4, device=device)
+def direct(world, name):
+    x = torch.ones(4, 4, device=world.device)
     assert direct_device(DIRECT[name](x)) == x.get_device()
 
 
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_tensor_gives_its_device(ranks, name):
+    ranks(direct, 1, name, backend=None)
+
+
+def indirect(world, name):
+    assert direct_device(INDIRECT[name](torch.ones(4, 4, device=world.device))) is None
+
+
 @pytest.mark.parametrize("name", INDIRECT)
-def test_any_other_gives_none(device, name):
-    assert direct_device(INDIRECT[name](torch.ones(4, 4, device=device))) is None
+def test_any_other_gives_none(ranks, name):
+    ranks(indirect, 1, name, backend=None)
 
 
-def test_a_wrapper_of_torch_func_gives_none(device):
+def wrapped(world):
     def total(wrapper):
         assert direct_device(wrapper) is None
         return wrapper.sum()
 
     for transform in (torch.func.vmap, torch.func.grad, torch.func.functionalize):
-        transform(total)(torch.ones(4, 4, device=device))
+        transform(total)(torch.ones(4, 4, device=world.device))
 
 
-@pytest.mark.cuda
-def test_pinned_memory_is_the_cpus():
+def test_a_wrapper_of_torch_func_gives_none(ranks):
+    ranks(wrapped, 1, backend=None)
+
+
+def pinned(world):
     assert direct_device(torch.ones(4).pin_memory()) == -1
 
 
-def test_a_lazy_clone_gets_memory_of_its_own(device):
-    """A call would otherwise write to the original too."""
-    x = torch.ones(4, device=device)
+@pytest.mark.cuda
+def test_pinned_memory_is_the_cpus(ranks):
+    ranks(pinned, 1, backend=None)
+
+
+def lazy(world):
+    x = torch.ones(4, device=world.device)
     clone = torch._lazy_clone(x)
     assert direct_device(clone) == x.get_device()
     assert not torch_internals.is_copy_on_write(clone)
+
+
+def test_a_lazy_clone_gets_memory_of_its_own(ranks):
+    """A call would otherwise write to the original too."""
+    ranks(lazy, 1, backend=None)
 
 
 def test_ctrl_c_is_not_taken_for_a_refusal():
